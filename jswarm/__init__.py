@@ -1,0 +1,24 @@
+"""Particle swarms for JAX, and pruning that makes Flax networks really smaller."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on use, so that `import jswarm` and `jswarm --help` stay quick.
+_HOMES: dict[str, str] = {
+    "MLP": "models.mlp",
+    "minimize": "swarm.minimize",
+    "prune": "pruning.prune",
+    "sweep": "sweeps.sweep",
+    "train": "training.train",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jswarm' has no attribute {name!r}")
+    return getattr(import_module(f"jswarm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Parts that every layer uses: pytree dataclasses, jaxpr tools and the step loop."""
