@@ -6,6 +6,8 @@ from typing import Any
 # Names load on use, so that `import jswarm` and `jswarm --help` stay quick.
 _HOMES: dict[str, str] = {
     "MLP": "models.mlp",
+    "load_dataset": "data.builtin",
+    "split": "data.splits",
     "minimize": "swarm.minimize",
     "prune": "pruning.prune",
     "sweep": "sweeps.sweep",

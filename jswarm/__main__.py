@@ -1,0 +1,3 @@
+from jswarm.app.cli import main
+
+main()

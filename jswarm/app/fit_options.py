@@ -1,0 +1,27 @@
+"""What `jswarm fit` hands to its table side and its image side, and what it gets back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """The options that tables and images share. None leaves the choice to the side that fits."""
+
+    source: str
+    data_dir: Path | None = None
+    model: str | None = None
+    trainer: str | None = None
+    preset: str = "default"
+    seeds: int | None = None
+    seed: int = 0
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """A finished fit: the object that `--json` prints, and the lines that are printed otherwise."""
+
+    summary: dict[str, Any]
+    lines: list[str]
