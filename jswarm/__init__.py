@@ -6,11 +6,16 @@ from typing import Any
 # Names load on use, so that `import jswarm` and `jswarm --help` stay quick.
 _HOMES: dict[str, str] = {
     "MLP": "models.mlp",
+    "Jitter": "models.augment",
+    "PDCNN": "models.pdcnn",
+    "load_images": "data.images",
     "load_dataset": "data.builtin",
     "split": "data.splits",
     "minimize": "swarm.minimize",
     "prune": "pruning.prune",
     "sweep": "sweeps.sweep",
+    "load_sweep": "sweeps.store",
+    "map_runs": "sweeps.engine",
     "train": "training.train",
 }
 __all__ = sorted(_HOMES)
