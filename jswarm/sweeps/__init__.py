@@ -1,0 +1,1 @@
+"""Seeds and settings over cores, devices and hosts, with resuming and statistics."""

@@ -1,0 +1,205 @@
+"""Cuts runs into chunks and hands them to an executor: threads here, Dask's on a cluster."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import joblib
+import numpy as np
+
+from jswarm.core.struct import Struct, static
+from jswarm.core.tracing import Traced
+from jswarm.sweeps.program import Chunk, Program, count_rows, join_rows, take_rows
+
+# A chunk is the work that a kill can lose. It grows with the sweep, so that a long one leaves few files.
+CHUNK_SECONDS = 0.5
+CHUNK_SHARE_OF_ELAPSED = 0.01
+LONGEST_CHUNK_SECONDS = 60.0
+
+type Progress = Callable[[int, int], None]
+type Submit = Callable[[Any], Future[Chunk]]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Runs that share one compilation: `function` of each row of `inputs`, which are NumPy arrays."""
+
+    function: Callable[[Any], Any]
+    traced: Traced
+    inputs: Any
+    width: int | None
+
+
+class Workers(Protocol):
+    """Where chunks run."""
+
+    def slots(self) -> int:
+        """How many chunks can run at once, now."""
+
+    def open(self, job: Job) -> tuple[Submit, int]:
+        """A function that starts a chunk of the job's rows, and the number of rows in one compiled call."""
+
+    def close(self) -> None:
+        """Drop the chunks that have not started."""
+
+
+@functools.cache
+def count_cores() -> int:
+    """The cores that this process may use, which in a container are fewer than the machine has."""
+    return joblib.cpu_count()
+
+
+class Threads:
+    """This host: a thread for each core of a CPU, or one thread that drives all the accelerators."""
+
+    def __init__(self, devices: Sequence[Any] | None) -> None:
+        self._devices = jax.local_devices() if devices is None else list(devices)
+        if not self._devices:
+            raise ValueError("devices is empty")
+        self._threads = max(1, count_cores() // len(self._devices)) if self._devices[0].platform == "cpu" else 1
+        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="jswarm")
+
+    def slots(self) -> int:
+        return self._threads
+
+    def open(self, job: Job) -> tuple[Submit, int]:
+        program = Program(job.traced, job.inputs, job.width, self._devices)
+        return functools.partial(self._pool.submit, program.run), program.batch
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def open_workers(devices: Sequence[Any] | None, scheduler: Any) -> Workers:
+    if scheduler is None:
+        return Threads(devices)
+    if devices is not None:
+        raise ValueError("give devices or scheduler, not both: each Dask worker uses its own devices")
+    from jswarm.sweeps.cluster import Cluster
+
+    return Cluster(scheduler)
+
+
+class _Backlog:
+    """The rows of a job that have not been handed out."""
+
+    def __init__(self, job: Job, workers: Workers) -> None:
+        self.job = job
+        self.submit, self.batch = workers.open(job)
+        self.seconds_per_row = math.inf
+        self.rows = range(count_rows(job.inputs))
+
+    def take(self, seconds: float, slots: int) -> slice:
+        """About `seconds` of work; less near the end, so that all workers finish together."""
+        wanted = min(seconds / self.seconds_per_row, len(self.rows) / (2 * slots))
+        size = max(1, int(wanted / self.batch)) * self.batch
+        taken, self.rows = self.rows[:size], self.rows[size:]
+        return slice(taken.start, taken.stop)
+
+
+def run_jobs(jobs: Sequence[Job], workers: Workers) -> Generator[tuple[Job, slice, Chunk]]:
+    """Yield each chunk as it finishes, with its job and its rows."""
+    unopened = list(reversed(jobs))
+    backlogs: list[_Backlog] = []
+    running: dict[Future[Chunk], tuple[_Backlog, slice]] = {}
+    started = time.perf_counter()
+    while unopened or backlogs or running:
+        slots = workers.slots()
+        elapsed = time.perf_counter() - started
+        seconds = min(max(CHUNK_SECONDS, CHUNK_SHARE_OF_ELAPSED * elapsed), LONGEST_CHUNK_SECONDS)
+        # One chunk waits in reserve, so that no worker idles while the caller stores a result.
+        while (unopened or backlogs) and len(running) <= slots:
+            ready = [backlog for backlog in backlogs if backlog.seconds_per_row < math.inf]
+            if unopened and not ready:  # The open jobs are still compiling: let the next compile beside them.
+                backlogs.append(_Backlog(unopened.pop(), workers))
+            backlog = ready[0] if ready else backlogs[-1]
+            rows = backlog.take(seconds, slots)
+            running[backlog.submit(take_rows(backlog.job.inputs, rows))] = backlog, rows
+            if not backlog.rows:
+                backlogs.remove(backlog)
+        # The timeout lets workers that join a cluster get work.
+        finished = wait(running, timeout=1.0, return_when=FIRST_COMPLETED).done
+        for future in sorted(finished, key=lambda future: future.exception() is not None):
+            backlog, rows = running.pop(future)
+            chunk = future.result()
+            backlog.seconds_per_row = max(chunk.seconds, 1e-6) / (rows.stop - rows.start)
+            yield backlog.job, rows, chunk
+
+
+def check_width(width: int | None) -> None:
+    if width is not None and (not isinstance(width, int) or width < 1):
+        raise ValueError(f"width must be a whole number of at least 1, not {width!r}")
+
+
+def map_runs(
+    function: Callable[[Any], Any],
+    inputs: Any,
+    *,
+    progress: Progress | None = None,
+    width: int | None = None,
+    devices: Sequence[Any] | None = None,
+    scheduler: Any = None,
+) -> Any:
+    """`jax.vmap(function)(inputs)`, spread over every core or device, in chunks that fit memory.
+
+    Args:
+        function: A traceable function of one row of `inputs`. The arrays that it closes over are not compiled in,
+            so an equal function over other data of the same shapes reuses the compilation.
+        inputs: A pytree of arrays or keys, with one row per run.
+        progress: Called with the runs done and the runs in all, at the start and after each chunk.
+        width: As in `sweep`.
+        devices: As in `sweep`.
+        scheduler: As in `sweep`.
+
+    Returns:
+        The outputs of `function` as NumPy arrays (keys stay keys), with one row per run.
+    """
+    check_width(width)
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(inputs)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(inputs)]
+        raise ValueError(f"every input needs one row per run, and at least one run, but the shapes are {shapes}")
+    rows = jax.tree.map(np.asarray, _unwrap_keys(inputs))
+
+    def run(row: Any) -> Any:
+        return _unwrap_keys(function(_wrap_keys(row)))
+
+    job = Job(run, Traced.of(run, take_rows(rows, 0)), rows, width)
+    report = progress or (lambda done, total: None)
+    parts, done, total = {}, 0, count_rows(rows)
+    report(done, total)
+    with closing(open_workers(devices, scheduler)) as workers:
+        for _, chunk_rows, chunk in run_jobs([job], workers):
+            parts[chunk_rows.start] = chunk.outputs
+            done += chunk_rows.stop - chunk_rows.start
+            report(done, total)
+    return _wrap_keys(join_rows([parts[start] for start in sorted(parts)]))
+
+
+class _KeyBits(Struct):
+    """A key as plain integers, which NumPy can slice and join."""
+
+    bits: Any
+    generator: Any = static()
+
+
+def _unwrap_keys(tree: Any) -> Any:
+    def unwrap(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return _KeyBits(bits=jax.random.key_data(leaf), generator=jax.random.key_impl(leaf))
+        return leaf
+
+    return jax.tree.map(unwrap, tree)
+
+
+def _wrap_keys(tree: Any) -> Any:
+    def wrap(leaf: Any) -> Any:
+        return jax.random.wrap_key_data(leaf.bits, impl=leaf.generator) if isinstance(leaf, _KeyBits) else leaf
+
+    return jax.tree.map(wrap, tree, is_leaf=lambda node: isinstance(node, _KeyBits))

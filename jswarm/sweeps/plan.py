@@ -1,0 +1,87 @@
+"""The runs of one group of settings: their program, their inputs and their places in the table."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jswarm.core.struct import Struct, static
+from jswarm.core.tracing import Traced
+from jswarm.sweeps.results import name_outputs
+from jswarm.sweeps.settings import Group, Setting, setting_names
+
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Columns(Struct):
+    """A run's outputs in the order in which the function gave them."""
+
+    names: tuple[str, ...] = static()
+    arrays: list[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Row `i` of `inputs`, a seed and the traced settings, goes to row `places[i]` of the table."""
+
+    group: Group
+    function: Callable[[dict[str, jax.Array]], Columns]
+    traced: Traced
+    inputs: dict[str, np.ndarray]
+    places: np.ndarray
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all that the runs compute, and of the data that they compute it on."""
+        digest = hashlib.sha256(self.traced.digest.encode())
+        digest.update(repr(self.traced.shapes.names).encode())
+        for leaf in jax.tree.leaves(self.traced):
+            is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            digest.update(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
+        return digest.hexdigest()
+
+
+def plan_group(function: Callable[..., Any], group: Group, settings: list[Setting], seeds: np.ndarray) -> Plan:
+    """Trace the function for one group, so that a mistake in any group shows before any work."""
+    fixed = {name: item.value for name, item in group.static.items()}
+    try:
+        inspect.signature(function).bind("key", **fixed, **dict.fromkeys(group.traced))
+    except TypeError as error:
+        names = [*fixed, *group.traced]
+        raise ValueError(f"the function cannot be called with a key and the settings {names}: {error}") from None
+
+    inputs = {"seed": np.tile(seeds, len(group.members))}
+    for name in group.traced:
+        inputs[name] = np.repeat([settings[member][name].value for member in group.members], len(seeds))
+        if np.isnan(inputs[name]).any():
+            raise ValueError(f"the setting {name} has the value NaN")
+    taken = setting_names(settings)
+
+    def run(row: dict[str, jax.Array]) -> Columns:
+        traced_settings = {name: value for name, value in row.items() if name != "seed"}
+        names, arrays = name_outputs(function(jax.random.key(row["seed"]), **fixed, **traced_settings), taken)
+        return Columns(names=names, arrays=arrays)
+
+    try:
+        traced = Traced.of(run, {name: column[0] for name, column in inputs.items()})
+    except _NEEDS_A_VALUE as error:
+        raise ValueError(_explain(error, group.traced)) from error
+    places = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel()
+    return Plan(group, run, traced, inputs, places)
+
+
+def _explain(error: Exception, traced: tuple[str, ...]) -> str:
+    cause = f"the function needs the value of a traced number ({str(error).splitlines()[0].rstrip('.')})"
+    advice = "It is compiled, so it must use jax.numpy and return arrays, without float(), `if` or NumPy on them"
+    if not traced:
+        return f"{cause}. {advice}"
+    return f"{cause}. If that is a setting, name it in static={list(traced)}, at a compilation for each value. {advice}"
