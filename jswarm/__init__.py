@@ -10,6 +10,7 @@ _HOMES: dict[str, str] = {
     "PDCNN": "models.pdcnn",
     "load_images": "data.images",
     "load_dataset": "data.builtin",
+    "read_table": "data.tables",
     "split": "data.splits",
     "minimize": "swarm.minimize",
     "prune": "pruning.prune",

@@ -1,0 +1,56 @@
+"""What the text of a cell means: a number in one of its spellings, a missing value, or plain text."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>"})
+# These are gaps only among numbers; elsewhere "-" or "None" can be a category.
+MISSING_NUMBER = MISSING | {"-", "--", ".", "\u2013", "\u2014", "na", "None", "none", "#DIV/0!", "#VALUE!", "#NUM!"}
+DECIMAL_MARKS = (".", ",")
+
+_SPACES = " \u00a0\u202f\u2009"
+_UNITS = f"[$€£¥%{_SPACES}]*"
+
+
+def number_pattern(decimal: str) -> str:
+    """A regular expression for numbers with this decimal mark, with or without grouped thousands and a currency."""
+    group = f"[{',' if decimal == '.' else '.'}'\u2019{_SPACES}]"
+    whole = f"(?:[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[0-9]+)"
+    digits = f"(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    sign = "[-+\u2212]"
+    return f"(?:{sign}?{_UNITS}|{_UNITS}{sign}){digits}{_UNITS}"
+
+
+_ANY_NUMBER = re.compile("|".join(map(number_pattern, DECIMAL_MARKS)))
+
+
+def is_number(cell: str) -> bool:
+    """Whether `cell` is a number under either decimal mark."""
+    return _ANY_NUMBER.fullmatch(cell.strip()) is not None
+
+
+def spelled_with(cells: pd.Series, decimal: str) -> np.ndarray:
+    """Which cells are numbers under this decimal mark."""
+    return cells.str.fullmatch(number_pattern(decimal)).to_numpy(bool, na_value=False)
+
+
+def parse_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
+    """The cells as float64, with NaN for those that are not numbers. A percentage is a hundredth."""
+    numbers = cells.where(spelled_with(cells, decimal))
+    plain = numbers.str.replace("\u2212", "-").str.replace(f"[^-+0-9eE{decimal}]", "", regex=True)
+    values = cast_numbers(plain.str.replace(",", "."))
+    return np.where(numbers.str.contains("%").to_numpy(bool, na_value=False), values / 100, values)
+
+
+def cast_numbers(cells: pd.Series) -> np.ndarray:
+    """The cells as float64 if all are numbers as programs write them, and a ValueError otherwise. The fast path."""
+    return cells.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+
+
+def to_text(value: object) -> str:
+    """A typed value, from a workbook or a data frame, as it would stand in a CSV file."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    return "" if value is None else str(value)

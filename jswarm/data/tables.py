@@ -1,0 +1,192 @@
+"""Table files as people save them: delimited text, Excel workbooks and Parquet."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from itertools import batched, chain, islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from jswarm.data import layout
+from jswarm.data.cells import DECIMAL_MARKS, MISSING_NUMBER, is_number, to_text
+from jswarm.data.layout import Row
+from jswarm.data.table import Table
+
+MOST_COLUMNS = 10_000
+_SAMPLE_ROWS = 300
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+
+type NumberedRows = Iterator[tuple[int, Row]]
+
+
+def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
+    """Read a table file as `jswarm fit` does, into a data frame of float64 and text columns.
+
+    The separator, decimal mark, encoding, title rows and header are worked out from the file. Where it is
+    ambiguous, a ValueError says so, and one of the options settles it: `header` (True or False), `separator`,
+    `decimal` ("." or ","), `missing` (more spellings of a missing value) and `sheet` (of a workbook).
+    """
+    table = open_table(Path(path), **options)
+    columns = {name: table.numbers_or_text(name) for name in table.names}
+    return pd.DataFrame(columns, index=table.frame.index).reset_index(drop=True)
+
+
+def open_table(
+    path: Path,
+    *,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    missing: Collection[str] = (),
+    sheet: str | None = None,
+) -> Table:
+    """Find the rows and columns of a table file, and leave its cells as they are."""
+    if decimal not in (None, *DECIMAL_MARKS):
+        raise ValueError(f"the decimal mark is '.' or ',', not {decimal!r}")
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
+    if separator is not None and len(separator) != 1:
+        raise ValueError(f"the separator is one character, 'tab' or 'space', not {separator!r}")
+    notes: list[str] = []
+    try:
+        if path.suffix.lower() in (".parquet", ".pq"):
+            frame, header = _parquet_frame(path), True
+        elif path.suffix.lower() in (".xlsx", ".xlsm"):
+            frame, header = _frame(_workbook_rows(path, sheet), header, notes)
+        else:
+            lines = _lines(path)
+            sample = list(islice(lines, _SAMPLE_ROWS))
+            separator = separator or layout.guess_separator(sample)
+            frame, header = _frame(layout.split_lines(chain(sample, lines), separator, strict=True), header, notes)
+        if frame.empty:
+            raise ValueError("it has column names but no rows")
+    except (ValueError, EOFError, BadZipFile, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path}: {error}") from error
+    return Table(frame, has_header=header, decimal=decimal, separator=separator, missing=missing, notes=notes)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if match is None or "\0" in str(match):
+        raise ValueError("it is not a text file; tables are read from CSV and the like, .xlsx and .parquet")
+    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    return io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
+
+
+def _parquet_frame(path: Path) -> pd.DataFrame:
+    with path.open("rb") as file:
+        frame = pd.read_parquet(file)
+    frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
+    frame.columns = _distinct_names([str(name) for name in frame.columns])
+    frame.index += 1
+    return frame
+
+
+def _workbook_rows(path: Path, sheet: str | None) -> NumberedRows:
+    try:
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    except (KeyError, SyntaxError) as error:
+        raise ValueError("it is not a whole Excel workbook") from error
+    used = [name for name, frame in sheets.items() if not frame.empty]
+    if sheet not in sheets and (sheet is not None or len(used) > 1):
+        raise ValueError(f"its sheets are {', '.join(map(repr, used))}; choose one with --sheet")
+    for name in used if sheet is None else [sheet]:
+        for number, values in enumerate(sheets[name].itertuples(index=False), start=1):
+            if layout.filled(row := [to_text(value) for value in values]):
+                yield number, row
+
+
+def _frame(rows: NumberedRows, header: bool | None, notes: list[str]) -> tuple[pd.DataFrame, bool]:
+    """The table among these rows as columns of text, indexed by line, and whether it had a header."""
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    if not sample:
+        raise ValueError("it is empty")
+    if (widest := max(len(row) for _, row in sample)) > MOST_COLUMNS:
+        raise ValueError(f"it has {widest:,} columns, and at most {MOST_COLUMNS:,} are read")
+    if titles := layout.count_titles([row for _, row in sample]):
+        notes.append(f"Skipped as a title: everything above line {sample[titles][0]}.")
+    first, *body = (row for _, row in sample[titles:])
+    if body and layout.lacks_corner(first, body[0]):
+        first = ["", *first]
+    width = layout.usual_length([first, *body])
+    even = [row for row in body if len(row) == width]
+    if header is None:
+        header = layout.guess_header(first, even)
+    width = max(width, layout.extent(first)) if header else width
+    names = [first[0].removeprefix("# "), *first[1:width]] if header else []
+    numeric_start = sum(is_number(row[0]) for row in even) > len(even) / 2
+    records = _records(
+        chain(sample[titles + header :], rows),
+        width=width,
+        needed=max(map(layout.extent, [first, *even])),
+        header=first if header and not any(map(is_number, first)) else None,
+        numeric_start=numeric_start,
+        notes=notes,
+    )
+    return _text_columns(records, _distinct_names(names + [""] * (width - len(names)))), header
+
+
+def _records(
+    rows: Iterable[tuple[int, Row]],
+    *,
+    width: int,
+    needed: int,
+    header: Row | None,
+    numeric_start: bool,
+    notes: list[str],
+) -> NumberedRows:
+    """Rows of exactly `width` cells, without repeats of the header, comments, or remarks under the table."""
+    remark = None
+    for line, row in rows:
+        if row == header or (len(row) < needed and row[0].startswith("#")):
+            continue
+        out_of_place = width > 1 and (len(row) < needed or numeric_start) and not any(row[1:])
+        if out_of_place and not is_number(row[0]) and row[0].strip() not in MISSING_NUMBER:
+            remark = remark or line
+            continue
+        if remark:
+            raise ValueError(f"line {remark} has one cell, in the middle of a table of {width} columns")
+        if len(row) != width:
+            if len(row) < needed or layout.extent(row) > width:
+                raise ValueError(
+                    f"line {line} has {len(row)} cells where others have {width}; correct it, or pass --separator"
+                )
+            row = (row + [""] * width)[:width]
+        yield line, row
+    if remark:
+        notes.append(f"Skipped as a remark: everything from line {remark} on.")
+
+
+def _text_columns(records: NumberedRows, names: list[str]) -> pd.DataFrame:
+    # Batches move into Arrow at once, since a Python string for each cell would take several times the memory.
+    lines: list[int] = []
+    chunks: list[list[pa.Array]] = [[] for _ in names]
+    for batch in batched(records, max(200, 200_000 // len(names))):
+        lines.extend(line for line, _ in batch)
+        flat = pa.array(list(chain.from_iterable(row for _, row in batch)), pa.large_string())
+        for place, column in enumerate(chunks):
+            column.append(flat.take(np.arange(place, len(flat), len(names))))
+    columns = (pd.arrays.ArrowStringArray(pa.chunked_array(column, pa.large_string())) for column in chunks)
+    return pd.DataFrame(dict(zip(names, columns, strict=True)), index=pd.Index(lines, name="line"), copy=False)
+
+
+def position_name(place: int) -> str:
+    """The name of a column that has none, from its place counted from 0."""
+    return f"column {place + 1}"
+
+
+def _distinct_names(names: list[str]) -> list[str]:
+    distinct: dict[str, None] = {}
+    for place, given in enumerate(names):
+        name = " ".join(given.split()) or position_name(place)
+        while name in distinct:
+            name = f"{name} ({position_name(place)})"
+        distinct[name] = None
+    return list(distinct)

@@ -1,0 +1,189 @@
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jswarm
+from jswarm.data.encoding import Encoder
+from jswarm.data.problem import pose
+from jswarm.data.table import Table
+from jswarm.data.tables import open_table
+
+CLEAN = "größe,weight,kind\n1.5,1200,a b\n2.25,,c\n-0.5,34000.5,a b\n4,7,c\n"
+EXPECTED = {"größe": [1.5, 2.25, -0.5, 4], "weight": [1200, np.nan, 34000.5, 7], "kind": ["a b", "c", "a b", "c"]}
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED_AS = {
+    "clean": CLEAN,
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "decimal commas": EUROPEAN,
+    "european thousands": EUROPEAN.replace("1200", "1.200").replace("34000", "34.000"),
+    "quoted thousands": CLEAN.replace("1200", '"$1,200"').replace("34000.5", '"$34,000.50"'),
+    "aligned": CLEAN.replace(",,", ",?,").replace(",", "   ").replace("a b", '"a b"'),
+    "spaces around": CLEAN.replace(",", " , ").replace("\n", " \n"),
+    "title": "Field notes, spring\n\n" + CLEAN,
+    "padded title": "Field notes,,\n,,\n" + CLEAN + ",,\nSource: us,,\n",
+    "excel hint": "sep=;\n" + EUROPEAN,
+    "comments": "# one, two, three\n" + CLEAN.replace("4,7", "# later\n4,7"),
+    "blank rows": CLEAN.replace("\n", "\n\n"),
+    "repeated header": CLEAN.replace("4,7", "größe,weight,kind\n4,7"),
+    "other gaps": CLEAN.replace(",,", ",NA,").replace("-0.5", "\u22125e-1"),
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def assert_expected(path, **options):
+    pd.testing.assert_frame_equal(jswarm.read_table(path, **options), pd.DataFrame(EXPECTED), check_dtype=False)
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(file, way):
+    assert_expected(file(SAVED_AS[way]))
+
+
+def test_workbooks_parquet_and_gzip(file, tmp_path):
+    frame = pd.DataFrame(EXPECTED)
+    frame.to_parquet(tmp_path / "t.parquet")
+    assert_expected(tmp_path / "t.parquet")
+    assert_expected(file(gzip.compress(CLEAN.encode()), "t.csv.gz"))
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        frame.head(1).to_excel(book, sheet_name="draft")
+        frame.to_excel(book, sheet_name="final", index=False, startrow=2)
+        book.sheets["final"]["A1"] = "Field notes"
+    assert_expected(tmp_path / "t.xlsx", sheet="final")
+    with pytest.raises(ValueError, match="'draft', 'final'; choose one with --sheet"):
+        jswarm.read_table(tmp_path / "t.xlsx")
+
+
+def rows(template, count=20):
+    return "".join(template.format(i=i, half=i + 0.5, odd=i % 2, letter="ab"[i % 2]) + "\n" for i in range(count))
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "count"),
+    [
+        (rows("{half},{odd},{letter}"), ["column 1", "column 2", "column 3"], 20),
+        ("0,1,2,label\n" + rows("{half},{half},{half},{letter}"), ["0", "1", "2", "label"], 20),
+        ("0,1,2\n" + rows("{half},{half},{odd}"), ["0", "1", "2"], 20),
+        ("left,right\n" + rows("{letter},{letter}"), ["left", "right"], 20),
+        (rows("{letter},{letter}"), ["column 1", "column 2"], 20),
+        ('"x" "y"\n' + rows('"{i}" {half} {letter}'), ["column 1", "x", "y"], 20),
+        ("x,x,\n" + rows("{half},{odd},"), ["x", "x (column 2)", "column 3"], 20),
+        ("?,?,a\n" + rows("{half},{odd},{letter}"), ["column 1", "column 2", "column 3"], 21),
+    ],
+)
+def test_headers(file, content, names, count):
+    frame = jswarm.read_table(file(content))
+    assert (list(frame.columns), len(frame)) == (names, count)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("a,b\n", "no rows"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
+        ("400,410,420\n" + rows("{half},{half},{odd}"), "--header or --no-header"),
+        ("a;b\n1,234;x\n5;y\n", "line 2 of column 'a' has '1,234'.*--decimal"),
+        ("a;b\n1.234;x\n5;y\n", "--decimal"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8\n1,2,3\n", "line 4 has 2 cells where others have 3"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8,9,1\n1,2,3\n", "line 4 has 4 cells"),
+        ('a,b\n1,"x\n2,y\n3,z\n', "line 2 has a stray quotation mark"),
+        ("a,b\n" + rows("{half},{odd}") + "1.2.3,1\n", "line 22 of column 'a' has '1.2.3' among numbers"),
+        ("a,b\n1,2\ninf,3\n", "line 3 of column 'a' has 'inf'"),
+        ("1," * 10_001, "at most 10,000"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_cannot_be_read_is_refused_with_its_cause(file, content, message):
+    with pytest.raises(ValueError, match=message):
+        jswarm.read_table(file(content))
+
+
+def test_options_settle_what_is_ambiguous(file):
+    assert jswarm.read_table(file("a;b\n1,234;x\n5;y\n"), decimal=",").a.tolist() == [1.234, 5]
+    assert jswarm.read_table(file("a;b\n1,234;x\n5;y\n"), decimal=".").a.tolist() == [1234, 5]
+    assert jswarm.read_table(file("a,b\n-999,1\n2,3\n"), missing=["-999"]).a.isna().tolist() == [True, False]
+    assert len(jswarm.read_table(file("400,410,420\n" + rows("{half},{half},{odd}")), header=True)) == 20
+
+
+def test_columns_that_carry_nothing_or_give_the_class_away_are_left_out(file):
+    header = ",orderID,price,same,name,gap,doors,y\n"
+    body = "".join(f"{i},{9000 - 7 * i},{i * i},3,n{i},,{['2', '4', '5+'][i % 3]},{'ab'[i % 2]}\n" for i in range(30))
+    table = open_table(file(header + body))
+    problem = pose(table)
+    assert list(problem.columns) == ["price", "doors"]
+    assert problem.left_out == {
+        "column 1": "a row number",
+        "orderID": "an identifier",
+        "same": "constant",
+        "name": "text with 30 different values",
+        "gap": "empty",
+    }
+    assert list(pose(table, keep=["2"], ignore=["PRICE"]).columns) == ["orderID", "doors"]
+
+
+def test_labels_keep_their_spelling_and_rows_without_one_are_counted(file):
+    problem = pose(open_table(file("x,y\n" + "0.5,-1\n1.5,007\n2.5,10\n3.5,10.0\n4.5,?\n" * 4)))
+    assert problem.target.labels == ["-1", "007", "10"]
+    assert problem.y.tolist() == [0, 1, 2, 2] * 4
+    assert "Rows left out because they have no target: 4." in problem.notes
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "message"),
+    [
+        ("{half},a", {}, "single class"),
+        ("{half},n{i}", {}, "20 different values"),
+        ("{half},{letter}", {"target": "z"}, "no column 'z'; give one of 'x', 'y'"),
+        ("{half},{letter}", {"task": "regression"}, "line 2 of column 'y' has 'a'"),
+        ("{i},{letter}", {}, "'x' is a row number.*--keep"),
+    ],
+)
+def test_problems_that_cannot_be_posed(file, template, options, message):
+    with pytest.raises(ValueError, match=message):
+        pose(open_table(file("x,y\n" + rows(template))), **options)
+
+
+def test_encoding_by_hand():
+    colours = pd.Series(["red", "blue", "red", "blue", "odd"], dtype="string")
+    encoder = Encoder.learn({"size": np.array([1.0, 3.0, np.nan, 1.0, 3.0]), "colour": colours})
+    assert encoder.names == ["size", "colour=blue", "colour=red"]
+    new = Table(pd.DataFrame({"Colour": ["red", "green", None], "size": ["4", "?", "2"]}))
+    np.testing.assert_allclose(encoder.encode(encoder.parse(new)), [[2, -0.4, 0.6], [0, -0.4, -0.4], [0, -0.4, -0.4]])
+
+
+@pytest.mark.skipif("JSWARM_DATA" not in os.environ, reason="JSWARM_DATA is unset")
+@pytest.mark.parametrize(
+    ("name", "target", "count", "inputs", "classes"),
+    [
+        ("tables/wine.data", "1", 178, 13, 3),
+        ("tables/winequality-red.csv", None, 1599, 11, 6),
+        ("tables/glass.data", None, 214, 9, 6),
+        ("tables/sonar.csv", None, 208, 60, 2),
+        ("tables/ionosphere.csv", None, 351, 33, 2),
+        ("tables/auto-mpg.data", "1", 398, 7, 0),
+        ("tables/penguins.csv", "species", 344, 7, 3),
+        ("tables/Maternal Health Risk Data Set.csv", None, 1014, 6, 3),
+        ("uci/iris.data", None, 150, 4, 3),
+        ("uci/bezdekIris.data", None, 150, 4, 3),
+        ("uci/breast-cancer-wisconsin.data", None, 699, 9, 2),
+        ("uci/lung-cancer.data", "1", 32, 56, 3),
+    ],
+)
+def test_published_files(name, target, count, inputs, classes):
+    problem = pose(open_table(Path(os.environ["JSWARM_DATA"]) / name), target=target)
+    assert (len(problem.y), len(problem.columns), len(problem.target.labels or [])) == (count, inputs, classes)
