@@ -23,21 +23,34 @@ class Jitter:
     zoom: float = 0.1
 
     def __call__(self, key: jax.Array, images: jax.Array) -> jax.Array:
-        draws = jax.random.uniform(key, (len(images), 5), minval=-1.0)
-        moved = jax.vmap(self._move)(draws, images.reshape(*images.shape[:3], -1).astype(jnp.float32))
+        batch, height, width = images.shape[:3]
+        tall, wide, turn, lower, right = jax.random.uniform(key, (5, batch, 1, 1), minval=-1.0)
+        down = (jnp.arange(height, dtype=jnp.float32)[None, :, None] - (height - 1) / 2) * (1 + self.zoom * tall)
+        across = (jnp.arange(width, dtype=jnp.float32)[None, None] - (width - 1) / 2) * (1 + self.zoom * wide)
+        angle = jnp.deg2rad(self.degrees) * turn
+        rows = jnp.cos(angle) * down - jnp.sin(angle) * across + (height - 1) / 2 + self.shift * height * lower
+        columns = jnp.sin(angle) * down + jnp.cos(angle) * across + (width - 1) / 2 + self.shift * width * right
+        moved = _interpolate(images.reshape(batch, height, width, -1).astype(jnp.float32), rows, columns)
         if jnp.issubdtype(images.dtype, jnp.integer):
             moved = jnp.round(moved)
         return moved.astype(images.dtype).reshape(images.shape)
 
-    def _move(self, draws: jax.Array, image: jax.Array) -> jax.Array:
-        height, width = image.shape[:2]
-        down = (jnp.arange(height, dtype=jnp.float32)[:, None] - (height - 1) / 2) * (1 + self.zoom * draws[0])
-        across = (jnp.arange(width, dtype=jnp.float32)[None] - (width - 1) / 2) * (1 + self.zoom * draws[1])
-        angle = jnp.deg2rad(self.degrees) * draws[2]
-        rows = jnp.cos(angle) * down - jnp.sin(angle) * across + (height - 1) / 2 + self.shift * height * draws[3]
-        columns = jnp.sin(angle) * down + jnp.cos(angle) * across + (width - 1) / 2 + self.shift * width * draws[4]
 
-        def resample(channel: jax.Array) -> jax.Array:
-            return jax.scipy.ndimage.map_coordinates(channel, [rows, columns], order=1, mode="nearest")
+def _interpolate(images: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Bilinear samples of each image. `map_coordinates` under `vmap` took a fifth of a whole training step."""
+    padded = jnp.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0)))
+    batch, height, width, channels = padded.shape
+    low, top = jnp.modf(jnp.clip(rows, 0, height - 2)[..., None])
+    far, left = jnp.modf(jnp.clip(columns, 0, width - 2)[..., None])
+    image = jnp.arange(batch).reshape(-1, 1, 1, 1)
+    corner = (image * height + top.astype(int)) * width + left.astype(int)
+    # Without the barrier XLA works the whole transform out again for each of the four neighbours.
+    corner = jax.lax.optimization_barrier((corner * channels + jnp.arange(channels).reshape(1, 1, 1, -1)).ravel())
 
-        return jax.vmap(resample, in_axes=2, out_axes=2)(image)
+    def neighbour(offset: int) -> jax.Array:
+        pixels = padded.ravel().at[corner + offset * channels]
+        return pixels.get(mode="promise_in_bounds", wrap_negative_indices=False).reshape(images.shape)
+
+    upper = neighbour(0) * (1 - far) + neighbour(1) * far
+    lower = neighbour(width) * (1 - far) + neighbour(width + 1) * far
+    return upper * (1 - low) + lower * low

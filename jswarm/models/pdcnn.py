@@ -1,15 +1,19 @@
 """PD-CNN: the nine-layer convolutional network of Wang, Wang and Wang (2019)."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": nn.relu, "sigmoid": nn.sigmoid, "tanh": nn.tanh}
-CHOICES = {"activation": tuple(ACTIVATIONS), "pooling": ("max", "mean"), "dropout": ("none", "fixed", "adaptive")}
+from jswarm.models.mlp import ACTIVATIONS
+
+CHOICES = {
+    "activation": ("relu", "sigmoid", "tanh"),
+    "pooling": ("max", "mean"),
+    "dropout": ("none", "fixed", "adaptive"),
+}
 NORM_EPSILON = 1e-5
 
 
@@ -29,7 +33,7 @@ class PDCNN(nn.Module):
     Attributes:
         outputs: The number of classes.
         maps: Feature maps of the convolutions C1, C3 and C5.
-        hidden: Units of the fully connected layer F6.
+        hidden: Units of the fully connected layer F6. With 0 the output layer reads C5's maps itself.
         kernels: Kernel sides of C1, C3 and C5. A kernel never outgrows its input.
         activation: "relu", "sigmoid" or "tanh".
         pooling: "max" or "mean". S2 and S4 then apply a trained weight and bias per map, and the activation.
@@ -93,12 +97,14 @@ class PDCNN(nn.Module):
                 x = _windows(x, stage.window).max(axis=(2, 4))
             if self.normalize:
                 x = nn.BatchNorm(not train, momentum=0.9, epsilon=NORM_EPSILON, name=f"{name}_norm")(x)
-            x = activation(x)
+            drive, x = x, activation(x)
             if self.pooling == "mean":
                 x = _windows(x, stage.window).mean(axis=(2, 4))
             if name != "C5":
                 x = activation(PoolingWeights(self.activation, name=f"S{2 * index + 2}")(x))
-        drive = nn.Dense(self.hidden, name="F6")(x.reshape(x.shape[0], -1))
+        drive = drive.reshape(x.shape[0], -1)
+        if self.hidden:
+            drive = nn.Dense(self.hidden, name="F6")(activation(drive))
         x = activation(drive)
         if self.dropout == "fixed":
             x = nn.Dropout(self.rate, deterministic=not train)(x)
