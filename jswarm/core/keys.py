@@ -1,0 +1,26 @@
+"""Random keys for inner loops."""
+
+import jax
+import jax.numpy as jnp
+
+_FAST = "philox4x32"
+
+
+def fast_key(key: jax.Array) -> jax.Array:
+    """A Philox key made from any key. On a CPU it draws several times faster than JAX's default."""
+    if not isinstance(key, jax.Array) or not (key.dtype == jnp.uint32 or _is_typed(key)):
+        raise ValueError(f"key must be a JAX random key such as jax.random.key(0), not {type(key).__name__}")
+    if _is_typed(key) and jax.random.key_impl(key) == _FAST:
+        return key
+    return jax.random.wrap_key_data(jax.random.key_data(key)[-2:], impl=_FAST)
+
+
+def uniform_pair(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """Two independent uniform arrays on (0, 1), cut from one 32-bit draw, as drawing dominates a large step."""
+    bits = jax.random.bits(key, shape, jnp.uint32)
+    high, low = ((half.astype(jnp.int32).astype(dtype) + 0.5) / 2**16 for half in (bits >> 16, bits & 0xFFFF))
+    return high, low
+
+
+def _is_typed(key: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
