@@ -55,14 +55,17 @@ def build_table(
 ) -> pd.DataFrame:
     """The table of all runs. Each part holds the places of some rows and their values; together they fill it."""
     columns: dict[str, Any] = {"seed": seed_of_row.astype(np.int64)}
-    for name in dict.fromkeys(name for setting in labels for name in setting):
+    settings = list(dict.fromkeys(name for setting in labels for name in setting))
+    for name in settings:
         columns[name] = pd.Series([setting.get(name) for setting in labels]).array.take(setting_of_row)
     parts = sorted(parts, key=lambda part: part[0].min())
     names = dict.fromkeys(name for _, values in parts for name in values)
     for name in sorted(names, key=lambda name: name == "diverged"):
         pieces = [(rows, values[name]) for rows, values in parts if name in values]
         columns[name] = _fill_column(len(seed_of_row), pieces)
-    return pd.DataFrame(columns)
+    table = pd.DataFrame(columns)
+    table.attrs["settings"] = settings
+    return table
 
 
 def _fill_column(length: int, pieces: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

@@ -1,0 +1,52 @@
+"""What all pictures share. They are made without pyplot, so they open no window and change no setting."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay distinct for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", ":", "-.")
+_MOST_NAMES_INSIDE = 6
+
+
+class Picture(Figure):
+    """A figure that a notebook shows even though pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        self.savefig(png, format="png")
+        return png.getvalue()
+
+
+def new_figure(width: float = 6.4, height: float = 4.0) -> Figure:
+    return Picture(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def open_axes(axes: Axes | None = None) -> tuple[Figure, Axes]:
+    """The given axes, or those of a new figure, in the house style."""
+    axes = axes or new_figure().subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes.get_figure(root=True), axes  # type: ignore[return-value]
+
+
+def literal(text: object) -> str:
+    """Text that Matplotlib will not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def series_style(index: int) -> dict[str, Any]:
+    turn, colour = divmod(index, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+
+
+def add_legend(axes: Axes, artists: Mapping[str, Any]) -> None:
+    """Name the artists, beside the axes if they are many. A name may start with an underscore."""
+    if any(artists):
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "x-small"}
+        place = beside if len(artists) > _MOST_NAMES_INSIDE else {"fontsize": "small"}
+        axes.legend(list(artists.values()), [literal(name) for name in artists], frameon=False, **place)

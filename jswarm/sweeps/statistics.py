@@ -1,0 +1,127 @@
+"""Means with bootstrap intervals, over the runs of a sweep's table."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import special
+
+RESAMPLES = 4000
+# From here on the bootstrap agrees with Student's interval, which costs nothing.
+MANY_RUNS = 2000
+
+type Names = str | Sequence[str]
+
+
+def mean_interval(values: ArrayLike, confidence: float = 0.95) -> tuple[Any, Any, Any]:
+    """The mean over the first axis, and the ends of its bootstrap interval. Equal values give equal intervals.
+
+    Plain percentiles are too narrow for few runs, so they are widened as Student's t widens a normal interval.
+    One run has no interval: its ends are NaN.
+    """
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must lie between 0 and 1, such as 0.95, not {confidence}")
+    runs = np.asarray(values, dtype=np.float64)
+    count, unknown = len(runs), np.full(runs.shape[1:], np.nan)[()]
+    if count < 2:
+        return runs[0] if count else unknown, unknown, unknown
+    mean = runs.mean(axis=0)
+    student = special.stdtrit(count - 1, (1 + confidence) / 2)
+    if count >= MANY_RUNS:
+        margin = student * runs.std(axis=0, ddof=1) / np.sqrt(count)
+        return mean, mean - margin, mean + margin
+    tail = special.ndtr(-student * np.sqrt(count / (count - 1)))
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    low, high = np.quantile(np.tensordot(draws / count, runs - mean, 1), [tail, 1 - tail], axis=0)
+    return mean, mean + low, mean + high
+
+
+def summarize(
+    table: pd.DataFrame, values: Names | None = None, *, by: Names | None = None, confidence: float = 0.95
+) -> pd.DataFrame:
+    """A row for each setting, with the mean of each value and its bootstrap interval over seeds.
+
+    Args:
+        table: Runs, as `sweep` gives them.
+        values: The columns to average. The default is every scalar value.
+        by: The columns that tell the rows apart. The default is all the settings; any left out are averaged over.
+        confidence: The intervals' coverage.
+
+    Returns:
+        The columns `by`, `runs`, `diverged`, and `NAME`, `NAME_low` and `NAME_high` for each value. Runs that
+        diverged are counted there and left out of the means.
+    """
+    settings = setting_columns(table, by)
+    names = scalar_values(table, settings) if values is None else scalar_columns(table, values)
+    rows = []
+    for setting, runs in split_table(table, settings):
+        sound = runs[~has_diverged(runs)]
+        row = {**setting, "runs": len(runs), "diverged": len(runs) - len(sound)}
+        for name in names:
+            # Runs that share a seed are not independent, so the seed is what is resampled.
+            per_seed = sound[name].astype(float).groupby(sound["seed"]).mean().dropna()
+            row[name], row[f"{name}_low"], row[f"{name}_high"] = mean_interval(per_seed, confidence)
+        rows.append(row)
+    summary = pd.DataFrame(rows)
+    summary.attrs["settings"] = settings
+    return summary
+
+
+def require_columns(table: pd.DataFrame, names: Names) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if name not in table.columns:
+            raise ValueError(f"the table has no column {name!r}; it has {', '.join(map(str, table.columns))}")
+    return listed
+
+
+def scalar_columns(table: pd.DataFrame, names: Names) -> list[str]:
+    listed = require_columns(table, names)
+    for name in listed:
+        if table[name].dtype.kind not in "biuf":
+            raise ValueError(f"the column {name!r} does not hold one number for each run")
+    return listed
+
+
+def scalar_values(table: pd.DataFrame, settings: Sequence[str] = ()) -> list[str]:
+    """The columns of single numbers that the function returned."""
+    others = {"seed", "diverged", *settings, *table.attrs.get("settings", ())}
+    return [name for name in table.columns if name not in others and table[name].dtype.kind in "biuf"]
+
+
+def setting_columns(table: pd.DataFrame, by: Names | None) -> list[str]:
+    """The columns `by`, or else those that the sweep's grid made."""
+    require_columns(table, "seed")
+    if table.empty:
+        raise ValueError("the table has no rows")
+    if by is not None:
+        return require_columns(table, by)
+    if "settings" not in table.attrs:
+        raise ValueError("this table does not say which of its columns are settings: name them with by=")
+    return [name for name in table.attrs["settings"] if name in table.columns]
+
+
+def varying_columns(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
+    return [name for name in names if table[name].nunique(dropna=False) > 1]
+
+
+def split_table(table: pd.DataFrame, by: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    """Each setting and its runs, in the table's order."""
+    if not by:
+        yield {}, table
+        return
+    for _, runs in table.groupby(list(by), sort=False, dropna=False):
+        yield {name: runs[name].iloc[0] for name in by}, runs
+
+
+def has_diverged(table: pd.DataFrame) -> np.ndarray:
+    return table["diverged"].to_numpy(bool) if "diverged" in table.columns else np.zeros(len(table), bool)
+
+
+def name_setting(setting: dict[str, Any]) -> str:
+    """A setting in a few words. Text speaks for itself, and a number needs its name."""
+    given = {name: value for name, value in setting.items() if pd.isna(value) is not True}
+    words = [value if isinstance(value, str) else f"{name}={value}" for name, value in given.items()]
+    return ", ".join(words) or ", ".join(f"{name}=None" for name in setting)
