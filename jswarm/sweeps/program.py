@@ -117,9 +117,7 @@ class Program:
         return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
-def _sharding(devices: tuple[Any, ...], *axes: str) -> Any:
-    if len(devices) == 1:
-        return jax.sharding.SingleDeviceSharding(devices[0])
+def _sharding(devices: tuple[Any, ...], *axes: str) -> NamedSharding:
     return NamedSharding(Mesh(devices, ("runs",)), PartitionSpec(*axes))
 
 

@@ -119,6 +119,8 @@ def _axis(name: str, values: Any) -> list[Named]:
     if isinstance(values, Mapping):
         axis = [Named(label_of(_plain(label)), _plain(value)) for label, value in values.items()]
     elif isinstance(values, list | tuple | range) or (isinstance(values, np.ndarray | jax.Array) and values.ndim):
+        if len(values) > MOST_RUNS:
+            raise ValueError(f"the setting {name} has {len(values):,} values, and the limit is {MOST_RUNS:,} runs")
         listed = np.asarray(values) if isinstance(values, jax.Array) else values
         axis = [Named(label_of(_plain(value)), _plain(value)) for value in listed]
     else:

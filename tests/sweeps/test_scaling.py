@@ -1,0 +1,62 @@
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pyarrow.parquet as pq
+import pytest
+from distributed import Client, LocalCluster
+from pandas.testing import assert_frame_equal
+
+import jswarm
+
+SCRIPT = Path(__file__).with_name("chaotic_study.py")
+# Not an import, so that Dask sends the function itself, as it does from a notebook.
+STUDY = runpy.run_path(str(SCRIPT))
+SEEDS = 41
+
+
+def sweep(**options):
+    return jswarm.sweep(STUDY["run"], SEEDS, STUDY["GRID"], **options)
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return sweep(devices=jax.local_devices()[:1])
+
+
+def test_killed_on_four_devices_and_resumed_on_one(tmp_path, on_one_device):
+    if jax.default_backend() != "cpu":
+        pytest.skip("simulated devices are CPUs, which round unlike this accelerator")
+    command = [sys.executable, SCRIPT, tmp_path, str(SEEDS), "stall"]
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "4"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+        devices, saved = int(child.stdout.readline()), int(child.stdout.readline())
+        child.kill()
+    assert devices == 4
+    assert SEEDS <= saved < 2 * SEEDS
+    seen = []
+    resumed = sweep(out=tmp_path, progress=lambda done, total: seen.append(done))
+    assert_frame_equal(resumed, on_one_device, check_exact=True)
+    assert seen[0] == saved
+    assert sum(pq.read_metadata(path).num_rows for path in tmp_path.glob("chunks/*.parquet")) == 2 * SEEDS
+
+
+def test_dask_gives_the_same_table_though_a_worker_is_killed(tmp_path, on_one_device):
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
+        victims = [min(client.run(os.getpid).values())]
+
+        def kill_midway(done, total):
+            if victims and total / 4 <= done < total:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        table = sweep(scheduler=cluster.scheduler_address, out=tmp_path, progress=kill_midway)
+        assert not victims
+        assert_frame_equal(table, on_one_device, check_exact=True)
+        assert_frame_equal(sweep(scheduler=client), on_one_device, check_exact=True)
+        assert client.status == "running"
+    assert_frame_equal(sweep(out=tmp_path), on_one_device, check_exact=True)

@@ -1,0 +1,157 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jswarm
+from jswarm.sweeps.program import fit_width
+
+
+def draw(key, scale=1.0, length=3):
+    curve = scale * jax.random.uniform(key, (length,))
+    return {"last": curve[-1], "curve": curve}
+
+
+def test_each_row_is_the_function_of_its_seed_and_setting():
+    table = jswarm.sweep(draw, seeds=[7, 2], grid={"scale": [0.5, 2.0], "length": [3, 4]})
+    assert list(table.columns) == ["seed", "scale", "length", "last", "curve", "diverged"]
+    expected = [(seed, scale, length) for scale in (0.5, 2.0) for length in (3, 4) for seed in (7, 2)]
+    assert list(zip(table.seed, table.scale, table.length, strict=True)) == expected
+    for row in table.itertuples():
+        np.testing.assert_array_equal(row.curve, draw(jax.random.key(row.seed), row.scale, row.length)["curve"])
+        assert row.last == row.curve[-1]
+
+
+def test_floats_share_one_compilation_and_each_shape_has_its_own(sweep_compilations):
+    def run(key, rate, size):
+        return jax.random.uniform(key, (size,)).sum() * rate + 101
+
+    table = jswarm.sweep(run, seeds=32, grid={"rate": [0, *np.linspace(0.1, 1, 24)], "size": [2, 3]})
+    assert len(table) == 25 * 2 * 32
+    assert len(sweep_compilations) == 2
+
+
+def test_an_equal_function_over_new_data_compiles_nothing_and_sees_the_new_data(sweep_compilations):
+    for offset in (0.0, 10.0):
+        data = np.arange(4, dtype=np.float32) + offset
+        table = jswarm.sweep(lambda key, data=data: jnp.sum(data) + 102, seeds=2 + int(offset))
+        assert set(table.value) == {data.sum() + 102}
+    assert len(sweep_compilations) == 1
+
+
+def test_a_changed_variable_is_not_served_from_the_cache():
+    factor = {"now": 2}
+
+    def run(key):
+        return jnp.ones(()) * factor["now"]
+
+    jswarm.sweep(run)
+    factor["now"] = 3
+    assert jswarm.sweep(run).value[0] == 3
+
+
+def test_a_list_gives_each_method_its_own_settings_and_values():
+    def run(key, method, rate=None, steps=None):
+        return {"loss": rate * 2, "extra": {"flag": True}} if method == "a" else {"loss": float(steps)}
+
+    table = jswarm.sweep(run, grid=[{"method": "a", "rate": [0.5, 1.5]}, {"method": "b", "steps": 7}])
+    assert table.loss.tolist() == [1, 3, 7]
+    assert table.rate.isna().tolist() == table["extra.flag"].isna().tolist() == [False, False, True]
+
+
+def test_objects_are_shown_by_name():
+    table = jswarm.sweep(lambda key, f, g: f(g(4.0)), grid={"f": [jnp.sqrt, abs], "g": {"twice": lambda x: 4 * x}})
+    assert table[["f", "g", "value"]].values.tolist() == [["sqrt", "twice", 4], ["abs", "twice", 16]]
+
+
+def test_static_and_traced_override_the_rule(sweep_compilations):
+    def run(key, share, power):
+        return jnp.ones(int(share * 10)).sum() ** power
+
+    grid = {"share": [0.2], "power": [1, 2, 3]}
+    with pytest.raises(ValueError, match=r"static=\['share'\]"):
+        jswarm.sweep(run, grid=grid)
+    assert jswarm.sweep(run, grid=grid, static=["share"], traced=["power"]).value.tolist() == [2, 4, 8]
+    assert len(sweep_compilations) == 1
+
+
+def test_a_run_that_diverges_is_marked_and_the_rest_go_on():
+    table = jswarm.sweep(draw, seeds=2, grid={"scale": [1.0, float("inf"), 2.0]})
+    assert table.diverged.tolist() == [False, False, True, True, False, False]
+    own = jswarm.sweep(lambda key: {"time_to_target": jnp.inf, "diverged": False})
+    assert not own.diverged[0]
+    assert jswarm.sweep(lambda key: jnp.array([1, jnp.nan])).diverged[0]
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_result_does_not_depend_on_the_place_of_its_seed(width):
+    def chaotic(key):
+        weights = jax.random.normal(key, (9, 9))
+        return jax.lax.fori_loop(0, 200, lambda _, x: jnp.sin(3 * weights @ x), jnp.ones(9)).sum()
+
+    whole = jswarm.sweep(chaotic, seeds=7, width=width).set_index("seed").value
+    some = jswarm.sweep(chaotic, seeds=[6, 1, 3], width=width).set_index("seed").value
+    pd.testing.assert_series_equal(some, whole[[6, 1, 3]], check_exact=True)
+    assert whole.nunique() == 7
+
+
+def test_double_precision_reaches_the_threads():
+    with jax.enable_x64(True):
+        table = jswarm.sweep(lambda key, tiny: 1 + tiny, grid={"tiny": [1e-12]})
+    assert table.value[0] == 1 + 1e-12
+
+
+def test_map_runs_equals_vmap_on_pytrees_with_keys():
+    def run(row):
+        return {"key": jax.random.fold_in(row["key"], 1), "sum": (row["x"].sum(), None)}
+
+    inputs = {"key": jax.random.split(jax.random.key(0), 9), "x": np.arange(18.0).reshape(9, 2)}
+    seen = []
+    mapped, expected = jswarm.map_runs(run, inputs, progress=lambda *counts: seen.append(counts)), jax.vmap(run)(inputs)
+    assert (mapped["key"] == expected["key"]).all()
+    np.testing.assert_array_equal(mapped["sum"][0], expected["sum"][0])
+    assert (seen[0], seen[-1]) == ((0, 9), (9, 9))
+    with pytest.raises(ValueError, match="one row per run"):
+        jswarm.map_runs(run, {**inputs, "x": np.zeros((8, 2))})
+
+
+def test_the_width_shrinks_until_it_fits():
+    assert fit_width(1024, lambda width: 100 + 10 * width, bytes_free=20_000) == 1024
+    assert 80 <= fit_width(1024, lambda width: 100 + 10 * width, bytes_free=1000) <= 90
+    assert fit_width(1024, lambda width: 5000, bytes_free=1000) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seeds": 0}, "seeds must be"),
+        ({"seeds": 2.5}, "seeds must be"),
+        ({"seeds": [-1]}, "seeds must be"),
+        ({"seeds": [1, 1]}, "listed twice"),
+        ({"grid": {"scale": []}}, "no values"),
+        ({"grid": {"scale": [1, 1.0]}}, "listed twice"),
+        ({"grid": {"scale": [float("nan")]}}, "NaN"),
+        ({"grid": {"scael": [1.0]}}, "scael"),
+        ({"grid": {"seed": [1]}}, "cannot be called 'seed'"),
+        ({"grid": [1, 2]}, "grid must be"),
+        ({"grid": {"scale": [1.0]}, "static": ["size"]}, "'size' is called static"),
+        ({"grid": {"scale": ["big"]}, "traced": ["scale"]}, "only numbers"),
+        ({"grid": [{"length": {"few": 2}, "scale": 1.0}, {"length": {"few": 3}, "scale": 2.0}]}, "both called 'few'"),
+        ({"grid": {"scale": range(5000), "length": range(5000)}}, "limit"),
+        ({"grid": {"scale": range(10**12)}}, "limit"),
+        ({"width": 0}, "width"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jswarm.sweep(draw, **options)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [(None, "returns nothing"), ({"name": "text"}, "numbers and arrays"), ({"rate": 1.0}, "already the name")],
+)
+def test_bad_results_are_refused(result, message):
+    with pytest.raises(ValueError, match=message):
+        jswarm.sweep(lambda key, rate: result, grid={"rate": [1.0]})
