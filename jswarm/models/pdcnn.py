@@ -1,11 +1,13 @@
 """PD-CNN: the nine-layer convolutional network of Wang, Wang and Wang (2019)."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jswarm.models.mlp import ACTIVATIONS
 
@@ -13,8 +15,10 @@ CHOICES = {
     "activation": ("relu", "sigmoid", "tanh"),
     "pooling": ("max", "mean"),
     "dropout": ("none", "fixed", "adaptive"),
+    "filters": ("noise", "smooth"),
 }
 NORM_EPSILON = 1e-5
+_NOISE = nn.initializers.lecun_normal()
 
 
 class Stage(NamedTuple):
@@ -41,6 +45,7 @@ class PDCNN(nn.Module):
         dropout: "fixed" drops each unit of F6 with chance `rate`; "adaptive" keeps it with the sigmoid of its
             pre-activation; "none". Outside training both give their expectation.
         rate: The chance of a drop under fixed dropout.
+        filters: How C1 and C3 start: as "noise", or "smooth" with a mean of zero, which finds edges untrained.
     """
 
     outputs: int = 10
@@ -52,6 +57,7 @@ class PDCNN(nn.Module):
     normalize: bool = True
     dropout: Literal["none", "fixed", "adaptive"] = "fixed"
     rate: float = 0.1
+    filters: Literal["noise", "smooth"] = "noise"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -80,6 +86,11 @@ class PDCNN(nn.Module):
         }
         return cls(outputs=outputs, **setting | changes)
 
+    def resized(self, widths: Mapping[str, int]) -> Self:
+        """The same network with new widths for the layers named, as `prune` asks for it."""
+        maps = tuple(widths.get(name, maps) for name, maps in zip(("C1", "C3", "C5"), self.maps, strict=True))
+        return self.clone(maps=maps, hidden=widths.get("F6", self.hidden))
+
     def stages(self, height: int, width: int) -> list[Stage]:
         """The kernels and pooling windows of C1, C3 and C5 for images of this size."""
         rows, columns = _fit_axis(height, self.kernels), _fit_axis(width, self.kernels)
@@ -91,7 +102,8 @@ class PDCNN(nn.Module):
         x = _as_floats(images)
         for index, (maps, stage) in enumerate(zip(self.maps, self.stages(*x.shape[1:3]), strict=True)):
             name = f"C{2 * index + 1}"
-            x = nn.Conv(maps, stage.kernel, padding="VALID", name=name)(x)
+            start = _smooth_filters if self.filters == "smooth" and name != "C5" else _NOISE
+            x = nn.Conv(maps, stage.kernel, padding="VALID", kernel_init=start, name=name)(x)
             # The activations are monotone, so taking the maximum first saves three quarters of the work after it.
             if self.pooling == "max":
                 x = _windows(x, stage.window).max(axis=(2, 4))
@@ -130,6 +142,18 @@ class PoolingWeights(nn.Module):
         weight = self.param("scale", nn.initializers.constant(scale), shape)
         offset = self.param("bias", nn.initializers.constant(bias), shape)
         return x * weight.reshape(1, 1, 1, -1) + offset.reshape(1, 1, 1, -1)
+
+
+def _smooth_filters(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> jax.Array:
+    noise = _NOISE(key, shape, dtype)
+    if shape[0] * shape[1] == 1:
+        return noise
+    rows, columns = (
+        np.exp(-(np.subtract.outer(range(side), range(side)) ** 2) / 2).astype(dtype) for side in shape[:2]
+    )
+    blurred = jnp.einsum("ai,bj,ijcm->abcm", rows, columns, noise)
+    blurred -= blurred.mean(axis=(0, 1), keepdims=True)
+    return blurred * (noise.std() / blurred.std())
 
 
 def _fit_axis(size: int, kernels: tuple[int, ...]) -> list[tuple[int, int]]:
