@@ -1,0 +1,1 @@
+"""Optimisers on flat vectors, for any pytree and any loss."""

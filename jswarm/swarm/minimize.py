@@ -1,0 +1,182 @@
+"""`minimize`: a whole run in one call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jswarm.core.keys import fast_key
+from jswarm.core.loop import Record, Run, Stopping, Store, advance, run_in_parts
+from jswarm.core.struct import Struct, static
+from jswarm.core.tracing import Traced
+from jswarm.core.trees import frozen_flags, require_count
+from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.pso import default_swarm
+from jswarm.swarm.scoring import as_scores
+from jswarm.swarm.space import check_start
+from jswarm.swarm.state import Scores, State
+
+
+class Result(Struct):
+    """What `minimize` found.
+
+    Attributes:
+        params: The best point, with the structure, shapes and dtypes of the start.
+        loss: Its loss.
+        violation: By how much it breaks the constraints: 0 if it is feasible.
+        history: An array by step for "loss", "mean_loss", "diversity", "evaluations", the counts of mutations and
+            restarts, and "positions" if asked for. After an early stop the last entry repeats.
+        steps: The steps taken.
+        evaluations: The calls of the loss.
+    """
+
+    params: Any
+    loss: jax.Array
+    violation: jax.Array
+    history: Record
+    steps: jax.Array
+    evaluations: jax.Array
+
+
+class _Search(Struct):
+    optimizer: Optimizer
+    loss: Traced
+    params: Any
+    key: jax.Array
+    stopping: Stopping
+    steps: int | None = static()
+    budget: int | None = static()
+    frozen: tuple[bool, ...] = static()
+    noisy: bool
+    positions: bool
+
+    def step(self, key: jax.Array, state: State) -> tuple[State, Record]:
+        moved, info = self.optimizer.step(key, state, self.loss)
+        return moved, info.record() | ({"positions": state.positions} if self.positions else {})
+
+
+def minimize(
+    loss: Callable[..., Any],
+    params: Any,
+    key: jax.Array,
+    *,
+    optimizer: Optimizer | None = None,
+    steps: int | None = None,
+    evaluations: int | None = None,
+    target: Any = None,
+    patience: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    constraints: Callable[[Any], Any] | None = None,
+    frozen: Any = False,
+    noisy: bool = False,
+    keep_positions: bool = False,
+    callback: Callable[[int, dict[str, Any]], Any] | None = None,
+    checkpoint: Store | None = None,
+) -> Result:
+    """Searches for the pytree with the lowest loss. It works under `jit`, and under `vmap` over keys and settings.
+
+    Args:
+        loss: A traceable function from a pytree like `params` to one number. NaN counts as the worst loss.
+        params: The starting point, which is particle 0. Integer and boolean leaves are searched as such.
+        key: A random key.
+        optimizer: By default `default_swarm()`.
+        steps: The most steps; 1,000 if there is no `evaluations` either.
+        evaluations: A budget of calls of the loss, which is never exceeded.
+        target: Stop when the loss is this low.
+        patience: Stop after this many steps without a new best.
+        bounds: (lower, upper), in place of the optimiser's.
+        constraints: A function of the point whose values, any pytree, must all be at most 0.
+        frozen: Leaves to leave alone: a pytree of flags, or a function of a leaf's path.
+        noisy: Call `loss(params, key)`, with one key for all the points of a step, and score stored bests again.
+        keep_positions: Record every particle's flat position at every step.
+        callback: Called now and then with the steps taken and the latest record. Returning True stops the run.
+        checkpoint: A `Checkpoint` to save to, and to resume from.
+    """
+    optimizer = default_swarm() if optimizer is None else optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"optimizer must be a swarm such as jswarm.pso(), not {type(optimizer).__name__}")
+    if bounds is not None:
+        optimizer = optimizer.replace(bounds=bounds)
+        optimizer.__post_init__()
+    for name, count in (("steps", steps), ("evaluations", evaluations)):
+        require_count(name, 1 if count is None else count)
+    check_start(params, optimizer.bounds)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), params)
+    noise = (jax.eval_shape(fast_key, key),) if noisy else ()
+    search = _Search(
+        optimizer=optimizer,
+        loss=Traced.of(functools.partial(_score, loss, constraints), shapes, *noise),
+        params=params,
+        key=key,
+        stopping=Stopping(target=target, patience=patience, evaluations=evaluations),
+        steps=1000 if steps is None and evaluations is None else steps,
+        budget=evaluations,
+        frozen=frozen_flags(frozen, params),
+        noisy=noisy,
+        positions=keep_positions,
+    )
+    if callback is None and checkpoint is None:
+        return _whole(search)
+    return _finish(run_in_parts(_start(search), functools.partial(_advance, search), search, callback, checkpoint))
+
+
+def _score(loss: Callable[..., Any], constraints: Callable[[Any], Any] | None, params: Any, *key: jax.Array) -> Scores:
+    scores = as_scores(loss(params, *key), jnp.result_type(float))
+    if constraints is None:
+        return scores
+    excess = sum(jnp.maximum(values, 0).sum() for values in jax.tree.leaves(constraints(params)))
+    return scores.replace(violation=jnp.asarray(excess, scores.loss.dtype))
+
+
+@jax.jit
+def _start(search: _Search) -> Run:
+    start_key, loop_key = jax.random.split(fast_key(search.key))
+    optimizer = search.optimizer
+    state = optimizer.init(
+        start_key,
+        search.params,
+        frozen=jax.tree.structure(search.params).unflatten(search.frozen),
+        noisy=search.noisy,
+        constrained=search.loss.shapes.violation is not None,
+    )
+    steps = search.steps
+    if search.budget is not None:
+        first, second = optimizer.round_sizes(state)
+        usual = first + search.noisy * optimizer.particles
+        if search.budget < (opening := usual + (optimizer.particles - 1 if second is None else second)):
+            raise ValueError(f"evaluations={search.budget} is less than the {opening} that the first step needs")
+        steps = min(steps or search.budget, search.budget // usual)
+    assert steps is not None
+    state = state.replace(steps=jnp.int32(steps))
+    return Run.start(loop_key, state, jax.eval_shape(_step, search, loop_key, state)[1], steps)
+
+
+# Jitted so that the look at its shapes and the loop share one trace.
+_step = jax.jit(_Search.step)
+
+
+@jax.jit
+def _advance(search: _Search, run: Run, until: int) -> Run:
+    return advance(run, functools.partial(_step, search), search.stopping, until, search.optimizer.cost)
+
+
+@jax.jit
+def _finish(run: Run) -> Result:
+    state = run.state
+    violation = state.best_score.violation
+    return Result(
+        params=state.params,
+        loss=state.loss,
+        violation=jnp.zeros_like(state.loss) if violation is None else violation,
+        history=run.full_history(),
+        steps=run.taken,
+        evaluations=state.evaluations,
+    )
+
+
+@jax.jit
+def _whole(search: _Search) -> Result:
+    run = _start(search)
+    return _finish(_advance(search, run, len(run.history["loss"])))
