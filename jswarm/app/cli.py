@@ -13,11 +13,15 @@ from typing import Annotated, Any
 import typer
 
 from jswarm.app import compilation_cache
+from jswarm.app.fit_command import fit
+from jswarm.app.predict_command import predict
 from jswarm.app.terminal import note
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 # Commands, in the order that --help lists them: app.command()(function)
+app.command()(fit)
+app.command()(predict)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,6 +1,6 @@
 """What `jswarm fit` hands to its table side and its image side, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,30 @@ class FitOptions:
     seeds: int | None = None
     seed: int = 0
     steps: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """What settles an ambiguous table file: the keyword arguments of `open_table`."""
+
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    missing: list[str] = field(default_factory=list)
+    sheet: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    """The options that only tables have."""
+
+    target: str | None = None
+    task: str | None = None
+    metric: str | None = None
+    hidden: int | None = None
+    ignore: list[str] = field(default_factory=list)
+    keep: list[str] = field(default_factory=list)
+    reading: ReadOptions = ReadOptions()
 
 
 @dataclass(frozen=True)

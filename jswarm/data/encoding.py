@@ -1,5 +1,6 @@
 """From a table's columns to a network's inputs and targets, and back. All of it is learned from training rows."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -29,6 +30,19 @@ def _mean_and_scale(values: np.ndarray) -> tuple[float, float]:
     return float(known.mean()), float(known.std()) or 1.0
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def _category_codes(column: pd.Series, categories: list[str]) -> np.ndarray:
+    """Each cell's place among the categories, or -1. Another spelling, such as `Male` for `male`, finds its own."""
+    exact = {category: code for code, category in enumerate(categories)}
+    alike = {_folded(category): code for category, code in exact.items()}
+    cells, spellings = pd.factorize(column)
+    codes = [exact[text] if text in exact else alike.get(_folded(text), -1) for text in spellings]
+    return np.array([*codes, -1])[cells]
+
+
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """Standardises numbers, fills their gaps with the mean, and makes a 0/1 input of each category.
@@ -51,11 +65,11 @@ class Encoder:
                 categories[name] = None
                 moments.append(_mean_and_scale(column))
             else:
-                counts = column.value_counts().sort_index().nlargest(MOST_CATEGORIES).sort_index()
-                counts = counts[counts > 1]
-                categories[name] = list(counts.index)
+                counts = column.value_counts().sort_index().nlargest(MOST_CATEGORIES)
+                categories[name] = common = sorted(counts.index[counts > 1])
+                codes = _category_codes(column, common)
                 # Scaling to unit spread would give the rarest categories the loudest voice.
-                moments += [(count / len(column), 1.0) for count in counts]
+                moments += [(float(np.mean(codes == code)), 1.0) for code in range(len(common))]
         if not moments:
             raise ValueError("there is no input to learn from: no column holds numbers or repeated categories")
         mean, scale = np.array(moments, np.float64).T
@@ -98,7 +112,7 @@ class Encoder:
             if categories is None:
                 inputs.append(np.asarray(columns[name]))
             else:
-                codes = pd.Index(categories, dtype="string").get_indexer(columns[name])
+                codes = _category_codes(columns[name], categories)
                 inputs += [(codes == code).astype(np.float16) for code in range(len(categories))]
         return inputs
 

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jswarm.data.encoding import MOST_CATEGORIES, Columns, Target, listing, take_rows
+from jswarm.data.splits import split_rows
 from jswarm.data.table import Table
 from jswarm.data.tables import position_name
 
@@ -28,9 +30,20 @@ class Problem:
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def counts(self) -> np.ndarray | None:
+        """The rows in each class, or None for a regression."""
+        return None if self.target.labels is None else np.bincount(self.y, minlength=len(self.target.labels))
+
     def take(self, rows: np.ndarray) -> "Problem":
         """The same problem on some of its rows."""
         return Problem(take_rows(self.columns, rows), self.y[rows], self.target)
+
+    def split(self, seed: int) -> tuple["Problem", "Problem"]:
+        """The training and test parts for a seed, with classes stratified."""
+        strata = np.zeros(len(self.y)) if self.target.labels is None else self.y
+        train, test = split_rows(jax.random.key(seed), strata.astype(np.int32))
+        return self.take(np.asarray(train)), self.take(np.asarray(test))
 
 
 def pose(

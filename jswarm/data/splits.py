@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+TEST_SHARE = 0.3
+
 type Part = tuple[jax.Array, jax.Array]
 
 
 @partial(jax.jit, static_argnames="test_share")
-def split_rows(key: jax.Array, strata: jax.Array, test_share: float = 0.3) -> tuple[jax.Array, jax.Array]:
+def split_rows(key: jax.Array, strata: jax.Array, test_share: float = TEST_SHARE) -> tuple[jax.Array, jax.Array]:
     """Shuffled row numbers of a training and a test part, in which each stratum has its share to within a row."""
     rows = len(strata)
     test_rows = round(rows * test_share)
@@ -27,7 +29,7 @@ def split_rows(key: jax.Array, strata: jax.Array, test_share: float = 0.3) -> tu
     return ordered[:-test_rows], ordered[-test_rows:]
 
 
-def split(key: jax.Array, x: ArrayLike, y: ArrayLike, *, test_share: float = 0.3) -> tuple[Part, Part]:
+def split(key: jax.Array, x: ArrayLike, y: ArrayLike, *, test_share: float = TEST_SHARE) -> tuple[Part, Part]:
     """Split rows into `(x_train, y_train), (x_test, y_test)`, with the inputs standardised on the training part.
 
     Integer labels are stratified. Missing inputs (NaN) become the training part's mean. Works under `jit`

@@ -1,7 +1,7 @@
 """A table whose cells keep their text until it is known whether a column holds numbers, categories or labels."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -99,7 +99,7 @@ class Table:
             return point if self._file_decimal == "." else comma
         if self.separator != ";" and not text.str.contains(",").any():
             return point
-        raise ValueError(f"{self._locate(name, two_ways)}, which can be read two ways; pass --decimal . or --decimal ,")
+        raise ValueError(f"{self._locate(name, two_ways)}, which can be read two ways; pass --decimal with . or ,")
 
     @cached_property
     def _file_decimal(self) -> str | None:
@@ -124,3 +124,25 @@ class Table:
         row = int(np.argmax(wrong))
         place = f"{self.frame.index.name or 'row'} {self.frame.index[row]}"
         return f"{place} of column {name!r} has {str(self.frame[name].iloc[row]).strip()[:40]!r}"
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a training file was laid out, so that new files are read the same way."""
+
+    names: list[str] = field(default_factory=list)
+    has_header: bool = True
+    missing: list[str] = field(default_factory=list)
+
+    def align(self, table: Table, target: str) -> Table:
+        """`table` under this file's names. If either has no header, columns count by place, with the target or not."""
+        if self.has_header and table.has_header:
+            return table
+        without_target = [name for name in self.names if name != target]
+        for names in (self.names, without_target):
+            if len(names) == len(table.names):
+                return replace(table, frame=table.frame.set_axis(names, axis=1))
+        raise ValueError(
+            f"without a header, the table needs the {len(self.names)} columns of the training file in their order, "
+            f"or the {len(without_target)} other than the target, but it has {len(table.names)}"
+        )
