@@ -5,6 +5,7 @@ from typing import Any
 
 # Names load on use, so that `import jswarm` and `jswarm --help` stay quick.
 _HOMES: dict[str, str] = {
+    "Fit": "training.train",
     "Jitter": "models.augment",
     "MLP": "models.mlp",
     "Mutations": "swarm.mutations",
@@ -13,17 +14,19 @@ _HOMES: dict[str, str] = {
     "Result": "swarm.minimize",
     "State": "swarm.state",
     "Swarm": "swarm.pso",
+    "Trainer": "training.trainer",
     "ablate": "sweeps.ablation",
     "clpso": "swarm.clpso",
     "compare": "sweeps.comparison",
     "constriction": "swarm.pso",
     "cso": "swarm.cso",
     "default_swarm": "swarm.pso",
+    "export": "app.export",
     "from_evosax": "swarm.evosax",
+    "hybrid": "training.hybrid",
     "load": "app.storage",
     "load_dataset": "data.builtin",
     "load_images": "data.images",
-    "export": "app.export",
     "load_sweep": "sweeps.store",
     "map_runs": "sweeps.engine",
     "minimize": "swarm.minimize",

@@ -1,6 +1,7 @@
 """The built-in multilayer perceptron."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import flax.linen as nn
 import jax
@@ -37,6 +38,11 @@ class MLP(nn.Module):
         if not callable(self.activation) and self.activation not in ACTIVATIONS:
             raise ValueError(f"unknown activation {self.activation!r}; choose from {', '.join(ACTIVATIONS)}")
         super().__post_init__()
+
+    @nn.nowrap
+    def resized(self, widths: Mapping[str, int]) -> Self:
+        """The same model with new widths for some layers, by name."""
+        return self.clone(hidden=tuple(widths.get(f"Dense_{i}", width) for i, width in enumerate(self.hidden)))
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jswarm.core.tracing import Keyed
 type Variables = dict[str, Any]
 
 # The usual names of the switch between training and evaluation, and their values in training.
-_TRAINING_SWITCHES = {"train": True, "training": True, "is_training": True, "deterministic": False}
+TRAINING_SWITCHES = {"train": True, "training": True, "is_training": True, "deterministic": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Network:
         if isinstance(model, type) or not (hasattr(model, "init") and hasattr(model, "apply")):
             raise ValueError(f"model must be an instance of a Flax module, not {model!r}")
         accepted = inspect.signature(model).parameters if callable(model) else {}
-        switches = {name: value for name, value in _TRAINING_SWITCHES.items() if name in accepted}
+        switches = {name: value for name, value in TRAINING_SWITCHES.items() if name in accepted}
         if train_kwargs is None:
             train_kwargs = switches
         if eval_kwargs is None:

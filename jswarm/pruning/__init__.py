@@ -1,0 +1,1 @@
+"""Pruning that makes arrays smaller: structure -> statistics -> masks -> a smaller pytree."""

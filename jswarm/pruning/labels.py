@@ -1,0 +1,114 @@
+"""Union-find over the axes of a program's arrays: axes with one label must keep the same units."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Literal
+
+type Kind = Literal["atom", "product", "sum"]
+
+MIXED = "its units are mixed by a reshape or a slice"
+
+
+class Label:
+    """An axis. A flatten makes a product of labels and a concatenation a sum; any other label is an atom."""
+
+    def __init__(self, size: int, kind: Kind = "atom", parts: Sequence["Label"] = ()) -> None:
+        self.size, self.kind, self.parts = int(size), kind, tuple(parts)
+        self._parent = self
+
+    @property
+    def root(self) -> "Label":
+        label = self
+        while label._parent is not label:
+            label._parent = label._parent._parent
+            label = label._parent
+        return label
+
+    def atoms(self) -> Iterator["Label"]:
+        root = self.root
+        if root.kind == "atom":
+            yield root
+        for part in root.parts:
+            yield from part.atoms()
+
+
+def combine(kind: Kind, parts: Sequence[Label]) -> Label:
+    """The axis made by flattening `parts` ("product") or by joining them end to end ("sum")."""
+    sizes = [part.size for part in parts]
+    size, neutral = (math.prod(sizes), 1) if kind == "product" else (sum(sizes), 0)
+    parts = [part for part in parts if part.size != neutral]
+    if len(parts) == 1:
+        return parts[0]
+    return Label(size, kind, parts) if parts and size else Label(size)
+
+
+class Labels:
+    """Ties labels together, and remembers why some must stay whole."""
+
+    def __init__(self) -> None:
+        self.locks: list[tuple[Label, str]] = []
+
+    def lock(self, labels: Sequence[Label], reason: str) -> None:
+        self.locks.extend((label, reason) for label in labels)
+
+    def locked(self, size: int, reason: str) -> Label:
+        label = Label(size)
+        self.lock([label], reason)
+        return label
+
+    def reasons(self) -> dict[Label, str]:
+        """Each locked atom, with the first reason found for it."""
+        return {atom: reason for label, reason in reversed(self.locks) for atom in label.atoms()}
+
+    def tie(self, first: Label, second: Label) -> None:
+        first, second = first.root, second.root
+        if first is second:
+            return
+        if first.kind == "atom":
+            first._parent = second
+        elif second.kind == "atom":
+            second._parent = first
+        elif first.kind == second.kind == "product":
+            self.align(first.parts, second.parts)
+        elif first.kind == second.kind == "sum":
+            for part, end in zip(first.parts, accumulate(part.size for part in first.parts), strict=True):
+                self.tie(part, self.segment(second, end - part.size, end))
+        else:
+            self.lock([first, second], MIXED)
+
+    def align(self, first: Sequence[Label], second: Sequence[Label]) -> None:
+        """Ties two factorisations of one run of elements, as a reshape does."""
+        left, right = ([label for label in side if label.size != 1] for side in (first, second))
+        if any(label.size == 0 for label in left):
+            self.lock([*left, *right], MIXED)
+            return
+        while left:
+            one, other = [left.pop(0)], [right.pop(0)]
+            while gap := math.prod(label.size for label in one) - math.prod(label.size for label in other):
+                short, rest = (one, left) if gap < 0 else (other, right)
+                short.append(rest.pop(0))
+            if len(one) > 1 and len(other) > 1:
+                self.lock([*one, *other], MIXED)
+            else:
+                self.tie(combine("product", one), combine("product", other))
+
+    def segment(self, label: Label, start: int, stop: int) -> Label:
+        """The label of `label[start:stop]`. An atom becomes a sum, so that the ends fall between its parts."""
+        root = label.root
+        if (start, stop) == (0, root.size):
+            return root
+        if stop <= start:
+            return Label(0)
+        if root.kind == "product":
+            self.lock([root], MIXED)
+            return self.locked(stop - start, MIXED)
+        if root.kind == "atom":
+            before, inside, after = Label(start), Label(stop - start), Label(root.size - stop)
+            root._parent = combine("sum", [before, inside, after])
+            return inside
+        pieces = []
+        for part, end in zip(root.parts, accumulate(part.size for part in root.parts), strict=True):
+            begin = end - part.size
+            pieces.append(self.segment(part, max(start - begin, 0), min(stop - begin, part.size)))
+        return combine("sum", pieces)

@@ -1,0 +1,129 @@
+"""`prune`: a trained model in, a really smaller one out."""
+
+import bisect
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jswarm.core.trees import is_traced, require_count
+from jswarm.models.network import Network, Variables
+from jswarm.pruning.amounts import asked_widths, check_amount, find_groups, limit_of, rounded
+from jswarm.pruning.batches import Batches
+from jswarm.pruning.budget import Allocation
+from jswarm.pruning.criteria import check_criterion
+from jswarm.pruning.cut import ANY_PAIR, Cutter
+from jswarm.pruning.shrink import Pruned, output_error, shrunk
+from jswarm.pruning.streaming import measure_batches, output_metrics, removal_curves, solve_in_float64
+from jswarm.pruning.structure import Masks, Structure, analyse
+
+
+def prune(
+    model: Any,
+    variables: Variables | None,
+    x: Any,
+    *,
+    keep: float | None = None,
+    widths: Mapping[str, int] | Sequence[int] | int | None = None,
+    tolerance: float | None = None,
+    parameters: int | float | None = None,
+    multiply_adds: int | float | None = None,
+    merge_above: float | None = None,
+    fold_below: float | None = None,
+    round_to: int = 1,
+    skip: Collection[str] | str = (),
+    criterion: str | None = None,
+    compensate: bool = True,
+    key: jax.Array | None = None,
+    eval_kwargs: Mapping[str, Any] | None = None,
+) -> Pruned:
+    """Removes units and channels from a trained Flax model, and refits the layers that read them.
+
+    Say how much with one of `keep`, `widths`, `tolerance`, `parameters`, `multiply_adds` or the paper's
+    thresholds. Each layer keeps at least one unit, outputs are never cut, and the arguments are left unchanged.
+
+    Args:
+        model: A linen or NNX module, or a model that was pruned before.
+        variables: All its collections. For an NNX module, None takes the weights that it holds.
+        x: Typical inputs, without labels: an array, or a list, loader or generator of batches.
+        keep: The fraction of each layer's units that stays.
+        widths: The units that stay: by layer name, or one number for each layer that can be cut, or one for all.
+        tolerance: Prune as far as `report.error` stays within this.
+        parameters: A budget, shared among the layers by cost: a count, or a float up to 1 for a fraction.
+        multiply_adds: Likewise, for one example.
+        merge_above: The paper's h1: merge pairs of units whose correlation is above this in absolute value.
+        fold_below: The paper's h2: fold units whose squared deviations sum to less than this over `x`.
+        round_to: A layer that is cut keeps a multiple of this many units.
+        skip: Layers that stay whole. A name may hold `*`, or be that of an enclosing module.
+        criterion: "default", "pairs", "magnitude", "sensitivity", "weight_decay" or "random".
+        compensate: Whether the next layers make up for the removed units.
+        key: For random projections and the random criterion; by default a fixed one.
+        eval_kwargs: The model's arguments for evaluation, if they are not found by name.
+
+    Returns:
+        `.model`, `.variables` and `.report`.
+    """
+    by_pairs = merge_above is not None or fold_below is not None
+    budgets = {"tolerance": tolerance, "parameters": parameters, "multiply_adds": multiply_adds}
+    check_amount(keep=keep, widths=widths, **budgets, merge_above=merge_above, fold_below=fold_below)
+    criterion = criterion or ("pairs" if by_pairs else "default")
+    check_criterion(criterion)
+    require_count("round_to", round_to)
+    if by_pairs and (criterion != "pairs" or round_to != 1):
+        raise ValueError("merge_above and fold_below go with criterion='pairs', and not with round_to")
+    structure, variables, batches = prepare(model, variables, x, eval_kwargs)
+    skipped = {group for name in ([skip] if isinstance(skip, str) else skip) for group in find_groups(structure, name)}
+    free = [group for group in range(len(structure.groups)) if group not in skipped]
+
+    key = jax.random.key(0) if key is None else key
+    by_cost = keep is None and widths is None and not by_pairs
+    weighs = by_cost or criterion in ("default", "sensitivity")
+    thresholds = ANY_PAIR
+    if by_pairs:
+        merge_above = 2.0 if merge_above is None else merge_above
+        thresholds = ANY_PAIR.replace(merge_above=merge_above, fold_below=fold_below or ANY_PAIR.fold_below)
+    metrics = output_metrics(structure, variables, batches, key) if weighs else {}
+    measure = functools.partial(measure_batches, structure.network, batches)
+    cutter = Cutter(structure, measure, key, criterion, compensate, metrics, thresholds, solve_in_float64)
+
+    def cut_to(targets: Any) -> tuple[Variables, Masks]:
+        smaller = {group: int(targets[group]) for group in free if targets[group] < structure.widths[group]}
+        return cutter.walk(variables, structure.all_kept(), smaller)
+
+    if by_cost:
+        size = structure.parameters if multiply_adds is None else structure.multiply_adds
+        allocation = Allocation(structure.widths, removal_curves(cutter, variables, free), size, round_to)
+        if tolerance is None:
+            limit = limit_of(multiply_adds if parameters is None else parameters, size(structure.widths))
+            targets = allocation.within(limit, "multiply-adds" if parameters is None else "parameters")
+        else:
+
+            def too_far(targets: Any) -> bool:
+                network = structure.network
+                return not output_error(network, variables, network, cut_to(targets)[0], batches) <= tolerance
+
+            path = allocation.path()
+            targets = path[bisect.bisect_left(path, True, lo=1, key=too_far) - 1]
+    elif by_pairs:
+        targets = [1] * len(structure.groups)
+    else:
+        asked = [keep * full for full in structure.widths] if keep else asked_widths(structure, widths, free)
+        targets = [rounded(width, full, round_to) for width, full in zip(asked, structure.widths, strict=True)]
+    return shrunk(structure, *cut_to(targets), batches, variables, skipped)
+
+
+def prepare(
+    model: Any, variables: Variables | None, x: Any, eval_kwargs: Mapping[str, Any] | None = None
+) -> tuple[Structure, Variables, Batches]:
+    """Checks a user's model, variables and inputs, and finds the structure."""
+    network = Network.of(model, eval_kwargs=eval_kwargs)
+    if hasattr(network.model, "module_class") and not isinstance(variables, dict):
+        variables = network.model.variables(variables)  # an NNX module's own weights, or an `nnx.State`
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise ValueError("variables must be a dict of all the model's collections, such as {'params': ...}")
+    if is_traced(variables):
+        raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use pruning.cut.cut")
+    variables, batches = jax.device_put(variables), Batches.of(x)
+    structure = analyse(network, variables, batches.example)
+    return structure, variables, batches.sized_for(structure.largest)
