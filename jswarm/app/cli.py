@@ -13,8 +13,10 @@ from typing import Annotated, Any
 import typer
 
 from jswarm.app import compilation_cache
+from jswarm.app.check_command import check
 from jswarm.app.fit_command import fit
 from jswarm.app.predict_command import predict
+from jswarm.app.sweep_command import sweep
 from jswarm.app.terminal import note
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +24,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 # Commands, in the order that --help lists them: app.command()(function)
 app.command()(fit)
 app.command()(predict)
+app.command()(sweep)
+app.command()(check)
 
 
 @app.callback(invoke_without_command=True)

@@ -95,7 +95,7 @@ def plot_heatmap(table: pd.DataFrame, value: str, x: str, y: str, *, axes: Axes 
     image = axes.imshow(means, origin="lower", aspect="auto", cmap="viridis", norm="log" if wide else "linear")
     if means.size <= MOST_LABELLED_CELLS:
         for row, column, mean, lost in zip(rows, columns, summary[value], summary["diverged"], strict=True):
-            dark = np.isfinite(mean) and image.norm(mean) < 0.55
+            dark = np.isfinite(mean) and float(image.norm(mean)) < 0.55  # type: ignore[arg-type]
             text = f"{mean:.3g}" * bool(np.isfinite(mean)) + "*" * bool(lost)
             axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if dark else "black")
     for axis, labels in ((axes.xaxis, column_labels), (axes.yaxis, row_labels)):

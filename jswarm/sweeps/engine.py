@@ -70,7 +70,7 @@ class Threads:
 
     def open(self, job: Job) -> tuple[Submit, int]:
         program = Program(job.traced, job.inputs, job.width, self._devices)
-        return functools.partial(self._pool.submit, program.run), program.batch
+        return lambda rows: self._pool.submit(program.run, rows), program.batch
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

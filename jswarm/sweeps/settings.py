@@ -152,8 +152,8 @@ def label_of(value: Any) -> Any:
 def _same(first: Any, second: Any) -> bool:
     if first is second:
         return True
-    (leaves, structure), (other_leaves, other_structure) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return structure == other_structure and all(map(np.array_equal, leaves, other_leaves))
+    structures = {jax.tree.structure(first), jax.tree.structure(second)}
+    return len(structures) == 1 and all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
 
 
 def _widen_whole_numbers(settings: list[Setting]) -> list[Setting]:
