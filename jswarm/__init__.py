@@ -11,6 +11,8 @@ _HOMES: dict[str, str] = {
     "Mutations": "swarm.mutations",
     "Optimizer": "swarm.optimizer",
     "PDCNN": "models.pdcnn",
+    "Path": "training.outcome",
+    "Recipe": "training.recipe",
     "Result": "swarm.minimize",
     "State": "swarm.state",
     "Swarm": "swarm.pso",
@@ -30,6 +32,7 @@ _HOMES: dict[str, str] = {
     "load_sweep": "sweeps.store",
     "map_runs": "sweeps.engine",
     "minimize": "swarm.minimize",
+    "named_trainer": "training.recipe",
     "plot_accuracy_against_size": "app.sweep_plots",
     "plot_bands": "app.sweep_plots",
     "plot_convergence": "app.sweep_plots",
@@ -37,9 +40,11 @@ _HOMES: dict[str, str] = {
     "plot_heatmap": "app.sweep_plots",
     "plot_pruning_curve": "app.pruning_plots",
     "prune": "pruning.prune",
+    "prune_path": "training.path",
     "pso": "swarm.pso",
     "rank": "sweeps.comparison",
     "read_table": "data.tables",
+    "readout": "training.readout",
     "save": "app.storage",
     "shifted": "swarm.functions",
     "smpso": "swarm.pso",
@@ -49,6 +54,7 @@ _HOMES: dict[str, str] = {
     "to_latex": "sweeps.tables",
     "to_markdown": "sweeps.tables",
     "train": "training.train",
+    "train_and_prune": "training.path",
 }
 __all__ = sorted(_HOMES)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jswarm.core.lanes import any_lane, only_where
 from jswarm.core.struct import Struct
-from jswarm.core.trees import is_traced
+from jswarm.core.trees import is_traced, require_count
 
 type Record = dict[str, jax.Array]
 type Step = Callable[[jax.Array, Any], tuple[Any, Record]]
@@ -51,6 +51,18 @@ class Run(Struct):
         """The history, with the last record repeated over the steps that were not taken."""
         rows = jnp.minimum(jnp.arange(len(self.history["loss"])), jnp.maximum(self.taken - 1, 0))
         return {name: values[rows] for name, values in self.history.items()}
+
+
+def planned_steps(steps: int | None, evaluations: int | None, cost_range: tuple[int, int], default: int) -> int:
+    """The length of a run, given the fewest and the most evaluations that one of its steps makes."""
+    for name, count in (("steps", steps), ("evaluations", evaluations)):
+        require_count(name, 1 if count is None else count)
+    if evaluations is None:
+        return steps or default
+    least, most = cost_range
+    if evaluations < most:
+        raise ValueError(f"evaluations={evaluations} is less than the {most} that the first step can need")
+    return min(steps or evaluations, evaluations // least)
 
 
 def advance(run: Run, step: Step, stopping: Stopping, until: Any, cost: Callable[[Any], Any]) -> Run:

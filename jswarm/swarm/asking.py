@@ -44,7 +44,7 @@ def tell(optimizer: "Optimizer", key: jax.Array, state: State, losses: Any, viol
 
 def _wanted(optimizer: "Optimizer", state: State) -> np.ndarray | None:
     """Which points need a score; None for all of them."""
-    if is_traced(state.pending) or optimizer.round_sizes(state) == (optimizer.particles, 0):
+    if is_traced(state.pending) or optimizer.round_sizes(state.noisy) == (optimizer.particles, 0):
         return None
     wanted = np.asarray(state.pending)
     return np.append(wanted, np.full(len(wanted), not state.retrying)) if state.noisy else wanted

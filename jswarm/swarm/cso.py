@@ -26,11 +26,11 @@ class CSO(Optimizer):
         if self.particles % 2:
             raise ValueError(f"cso pairs its particles, so it needs an even number, not {self.particles}")
 
-    def round_sizes(self, state: State) -> tuple[int, int | None]:
-        return (self.particles, 0) if state.noisy else (self.particles // 2, self.particles // 2)
+    def round_sizes(self, noisy: bool) -> tuple[int, int | None]:
+        return (self.particles, 0) if noisy else (self.particles // 2, self.particles // 2)
 
     def start(self, key: jax.Array, state: State) -> State:
-        return state.replace(pending=jnp.arange(self.particles) < self.round_sizes(state)[0])
+        return state.replace(pending=jnp.arange(self.particles) < self.round_sizes(state.noisy)[0])
 
     def retries(self, state: State) -> jax.Array | None:
         # A new swarm is scored in two halves.

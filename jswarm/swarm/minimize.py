@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jswarm.core.keys import fast_key
-from jswarm.core.loop import Record, Run, Stopping, Store, advance, run_in_parts
+from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
-from jswarm.core.trees import frozen_flags, require_count
+from jswarm.core.trees import frozen_flags
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.pso import default_swarm
 from jswarm.swarm.scoring import as_scores
@@ -46,8 +46,7 @@ class _Search(Struct):
     params: Any
     key: jax.Array
     stopping: Stopping
-    steps: int | None = static()
-    budget: int | None = static()
+    steps: int = static()
     frozen: tuple[bool, ...] = static()
     noisy: bool
     positions: bool
@@ -100,8 +99,6 @@ def minimize(
     if bounds is not None:
         optimizer = optimizer.replace(bounds=bounds)
         optimizer.__post_init__()
-    for name, count in (("steps", steps), ("evaluations", evaluations)):
-        require_count(name, 1 if count is None else count)
     check_start(params, optimizer.bounds)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), params)
     noise = (jax.eval_shape(fast_key, key),) if noisy else ()
@@ -111,8 +108,7 @@ def minimize(
         params=params,
         key=key,
         stopping=Stopping(target=target, patience=patience, evaluations=evaluations),
-        steps=1000 if steps is None and evaluations is None else steps,
-        budget=evaluations,
+        steps=planned_steps(steps, evaluations, optimizer.cost_range(noisy), default=1000),
         frozen=frozen_flags(frozen, params),
         noisy=noisy,
         positions=keep_positions,
@@ -137,20 +133,12 @@ def _start(search: _Search) -> Run:
     state = optimizer.init(
         start_key,
         search.params,
+        search.steps,
         frozen=jax.tree.structure(search.params).unflatten(search.frozen),
         noisy=search.noisy,
         constrained=search.loss.shapes.violation is not None,
     )
-    steps = search.steps
-    if search.budget is not None:
-        first, second = optimizer.round_sizes(state)
-        usual = first + search.noisy * optimizer.particles
-        if search.budget < (opening := usual + (optimizer.particles - 1 if second is None else second)):
-            raise ValueError(f"evaluations={search.budget} is less than the {opening} that the first step needs")
-        steps = min(steps or search.budget, search.budget // usual)
-    assert steps is not None
-    state = state.replace(steps=jnp.int32(steps))
-    return Run.start(loop_key, state, jax.eval_shape(_step, search, loop_key, state)[1], steps)
+    return Run.start(loop_key, state, jax.eval_shape(_step, search, loop_key, state)[1], search.steps)
 
 
 # Jitted so that the look at its shapes and the loop share one trace.
@@ -179,4 +167,4 @@ def _finish(run: Run) -> Result:
 @jax.jit
 def _whole(search: _Search) -> Result:
     run = _start(search)
-    return _finish(_advance(search, run, len(run.history["loss"])))
+    return _finish(_advance(search, run, search.steps))

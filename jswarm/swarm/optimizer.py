@@ -70,7 +70,7 @@ class Optimizer(Struct):
         """Hook: whether this step has a second round; None if no step has."""
         return None
 
-    def round_sizes(self, state: State) -> tuple[int, int | None]:
+    def round_sizes(self, noisy: bool) -> tuple[int, int | None]:
         """Hook: how many particles each round scores. The second is None if it varies."""
         return self.particles, 0
 
@@ -118,7 +118,7 @@ class Optimizer(Struct):
             state = self.retry(state)
             return self.absorb(state, score_chosen(score, state.positions, state.pending, second, state.scores))
 
-        first, second = self.round_sizes(state)
+        first, second = self.round_sizes(state.noisy)
         if state.noisy:
             both = score(jnp.concatenate([state.positions, state.bests]))
             state = self.absorb(state, both[: self.particles], both[self.particles :])
@@ -138,10 +138,14 @@ class Optimizer(Struct):
 
     def cost(self, state: State) -> Any:
         """The most evaluations that the next step can make."""
-        first, second = self.round_sizes(state)
-        due = self.retries(state)
-        extra = 0 if due is None else due * (self.particles - 1 if second is None else second)
-        return first + state.noisy * self.particles + extra
+        least, most = self.cost_range(state.noisy)
+        return least if (due := self.retries(state)) is None else jnp.where(due, most, least)
+
+    def cost_range(self, noisy: bool) -> tuple[int, int]:
+        """The fewest and the most evaluations that any step makes."""
+        first, second = self.round_sizes(noisy)
+        least = first + noisy * self.particles
+        return least, least + (self.particles - 1 if second is None else second)
 
     def absorb(self, state: State, scores: Scores, best_scores: Scores | None = None) -> State:
         """Records the scores of the pending particles, and new scores for the stored bests."""

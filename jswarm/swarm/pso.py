@@ -65,7 +65,7 @@ class Swarm(Optimizer):
         learns = affordable if self.learn_basis == "auto" else self.learn_basis
         return state.replace(basis=Basis.identity(state)) if learns else state
 
-    def round_sizes(self, state: State) -> tuple[int, int | None]:
+    def round_sizes(self, noisy: bool) -> tuple[int, int | None]:
         return self.particles, 0 if self.mutations is None else self.mutations.weak_count(self.particles)
 
     def retries(self, state: State) -> jax.Array | None:

@@ -1,0 +1,1 @@
+"""Training Flax models with swarms, gradients or both, and pruning them as they train."""

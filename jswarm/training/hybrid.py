@@ -1,0 +1,107 @@
+"""Training with both: gradient steps for each particle, then one move of the swarm."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jswarm.core.chunks import map_in_chunks
+from jswarm.core.loop import Record
+from jswarm.core.struct import Struct, static
+from jswarm.core.trees import require_count
+from jswarm.models.network import Variables
+from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.pso import Swarm, pso
+from jswarm.training.gradient import Descent, Gradient
+from jswarm.training.search import Flight, Search
+from jswarm.training.task import Task
+from jswarm.training.trainer import Trainer
+
+
+class Flock(Struct):
+    """The swarm, and what travels with each particle: its optimiser's moments and its running statistics."""
+
+    flight: Flight
+    moments: Any
+    others: Variables
+
+
+class Hybrid(Trainer):
+    """Each particle takes `updates` optax steps on its own batches; the swarm then scores them on one, and moves."""
+
+    swarm: Optimizer
+    gradient: Gradient
+    updates: int = static()
+
+    def prepared(self, params: Any) -> Self:
+        return self.replace(gradient=self.gradient.prepared(params))
+
+    def start(self, key: jax.Array, task: Task, variables: Variables, steps: int) -> Flock:
+        flight = self._search(task).start(key, task, variables, steps)
+        own = self.gradient.start(key, task, variables, steps).moments, flight.others
+        moments, others = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.swarm.particles, *leaf.shape)), own)
+        return Flock(flight=flight, moments=moments, others=others)
+
+    def step(self, key: jax.Array, task: Task, state: Flock) -> tuple[Flock, Record]:
+        descent_key, move_key = jax.random.split(key)
+        swarm, space = state.flight.swarm, state.flight.swarm.space
+
+        def descend(particle: tuple[jax.Array, jax.Array, Any, Variables]) -> tuple[jax.Array, Any, Variables]:
+            number, position, moments, others = particle
+            variables = {**others, "params": space.unflatten(position)}
+            first = Descent(variables=variables, moments=moments, updates=swarm.step * self.updates)
+            keys = jax.random.split(jax.random.fold_in(descent_key, number), self.updates)
+            last, _ = jax.lax.scan(lambda old, key: self.gradient.step(key, task, old, stream=number + 1), first, keys)
+            position = jnp.clip(space.flatten(last.variables["params"]), space.lower, space.upper)
+            return position, last.moments, {name: last.variables[name] for name in others}
+
+        particles = jnp.arange(self.swarm.particles), swarm.positions, state.moments, state.others
+        positions, moments, others = map_in_chunks(descend, particles, self.swarm.chunk)
+        swarm = swarm.replace(positions=positions, evaluations=swarm.evaluations + self._gradients)
+        flight, record = self._search(task).step(move_key, task, state.flight.replace(swarm=swarm))
+        leader = jnp.argmin(flight.swarm.best_scores.loss)
+        flight = flight.replace(others=jax.tree.map(lambda leaf: leaf[leader], others))
+        return Flock(flight=flight, moments=moments, others=others), record
+
+    def variables(self, key: jax.Array, task: Task, state: Flock) -> Variables:
+        return self._search(task).variables(key, task, state.flight)
+
+    def finish(self, key: jax.Array, task: Task, variables: Variables) -> Variables:
+        return self._search(task).finish(key, task, variables)
+
+    def restart(self, key: jax.Array, task: Task, state: Flock, variables: Variables, radius: Any) -> Flock:
+        # Gradient steps do the repair, so the particles need not go far.
+        return state.replace(flight=self._search(task).restart(key, task, state.flight, variables, radius / 10))
+
+    def cost(self, state: Flock) -> Any:
+        return self._gradients + self.swarm.cost(state.flight.swarm)
+
+    def cost_range(self, task: Task) -> tuple[int, int]:
+        least, most = self.swarm.cost_range(task.noisy)
+        return self._gradients + least, self._gradients + most
+
+    @property
+    def _gradients(self) -> int:
+        return self.swarm.particles * self.updates
+
+    def _search(self, task: Task) -> Search:
+        # Large networks that start far apart settle in different basins, and a point between two is in neither.
+        return Search(swarm=self.swarm, reach=0.5 if task.batch_size is None else 0.01)
+
+
+def hybrid(swarm: Optimizer | None = None, gradient: Any = None, updates: int = 10) -> Hybrid:
+    """A trainer whose step is `updates` optax updates for each particle, then one move of the swarm.
+
+    Args:
+        swarm: By default 4 particles with w = 0.3 and c1 = c2 = 0.5; the usual coefficients undo the gradients' work.
+        gradient: An optax transformation; by default `optax.adam(0.01)`. A schedule counts one particle's updates.
+        updates: The optax updates in a step.
+    """
+    swarm = pso(4, inertia=0.3, cognitive=0.5, social=0.5) if swarm is None else swarm
+    if not isinstance(swarm, Swarm):
+        raise ValueError(f"hybrid takes a pso, smpso or clpso swarm first, not {type(swarm).__name__}")
+    require_count("updates", updates)
+    return Hybrid(
+        swarm=swarm, gradient=Gradient.of(optax.adam(0.01) if gradient is None else gradient), updates=updates
+    )
