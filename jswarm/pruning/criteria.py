@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
+from jswarm.pruning.arrays import Array, cho_solve, cholesky, namespace, plus_diagonal
 from jswarm.pruning.regression import Regression
 from jswarm.pruning.structure import Structure
 
@@ -17,43 +15,43 @@ def check_criterion(criterion: str) -> None:
         raise ValueError(f"unknown criterion {criterion!r}; choose from {', '.join(CRITERIA)}")
 
 
-def magnitude(structure: Structure, group: int, leaves: Mapping[str, jax.Array]) -> jax.Array:
+def magnitude(structure: Structure, group: int, leaves: Mapping[str, Array], xp: Any) -> Array:
     """The squared norm of the kernel entries that go into and out of each unit."""
-    total, axes = jnp.zeros(structure.widths[group], jnp.float32), dict(structure.axes)
+    total, axes = xp.zeros(structure.widths[group], xp.float32), dict(structure.axes)
     for path in dict.fromkeys(layer.kernel for layer in structure.layers):
         for index, axis in enumerate(axes[path]):
             if group in axis.groups:
-                squares = jnp.moveaxis(leaves[path].astype(jnp.float32), index, 0).reshape(axis.size, -1) ** 2
+                squares = xp.moveaxis(xp.asarray(leaves[path], xp.float32), index, 0).reshape(axis.size, -1) ** 2
                 total += squares.sum(1)[axis.entries(group)].sum(1)
     return total
 
 
-def sensitivity(regression: Regression, entries: jax.Array) -> jax.Array:
+def sensitivity(regression: Regression, entries: Array) -> Array:
     """The first-order Taylor estimate of the squared change in the outputs when a unit is set to zero."""
     moments, kernel = regression.moments, regression.weighted(regression.kernel)[entries]
     mean = moments.mean[entries]
     second = moments.covariance[entries[:, :, None], entries[:, None, :]] + mean[:, :, None] * mean[:, None, :]
-    return jnp.sum(kernel * (second @ kernel), (1, 2))
+    return (kernel * (second @ kernel)).sum((1, 2))
 
 
-def weight_decay(regression: Regression, entries: jax.Array) -> jax.Array:
+def weight_decay(regression: Regression, entries: Array) -> Array:
     """The squared norm of a unit's outgoing weights, once the layer is fitted again with weight decay.
 
     The decay is a tenth of the inputs' mean variance, and the fit is solved exactly.
     """
-    alive = regression.alive
-    covariance = jnp.where(alive[:, None] & alive[None, :], regression.moments.covariance, 0)
-    decay = 0.1 * jnp.trace(covariance) / alive.sum().astype(covariance.dtype) + 1e-30
-    matrix = covariance + decay * jnp.eye(len(alive), dtype=covariance.dtype)
-    decayed = jax.scipy.linalg.solve(matrix, covariance @ regression.kernel, assume_a="pos")
-    return jnp.sum(decayed[entries] ** 2, (1, 2))
+    xp, alive = regression.xp, regression.alive
+    covariance = xp.where(alive[:, None] & alive[None, :], regression.moments.covariance, 0)
+    decay = 0.1 * xp.trace(covariance) / alive.sum().astype(covariance.dtype) + 1e-30
+    decayed = cho_solve(cholesky(plus_diagonal(covariance, decay)), covariance @ regression.kernel)
+    return xp.sum(decayed[entries] ** 2, (1, 2))
 
 
-def summed_scores(regressions: Sequence[Regression], entries: Sequence[jax.Array], criterion: str) -> jax.Array:
+def summed_scores(regressions: Sequence[Regression], entries: Sequence[Array], criterion: str) -> Array:
     score = sensitivity if criterion == "sensitivity" else weight_decay
-    return jnp.stack([score(*each) for each in zip(regressions, entries, strict=True)]).sum(0)
+    return sum(score(*each) for each in zip(regressions, entries, strict=True))
 
 
-def keep_highest(scores: jax.Array, alive: jax.Array, width: Any) -> jax.Array:
-    order = jnp.argsort(jnp.where(alive, -jnp.nan_to_num(scores), jnp.inf))
-    return alive & (jnp.argsort(order) < width)
+def keep_highest(scores: Array, alive: Array, width: Any) -> Array:
+    xp = namespace(alive)
+    order = xp.argsort(xp.where(alive, -xp.nan_to_num(scores), xp.inf), stable=True)
+    return alive & (xp.argsort(order) < width)

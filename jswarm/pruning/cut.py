@@ -9,38 +9,40 @@ import jax.numpy as jnp
 
 from jswarm.models.network import Variables
 from jswarm.pruning import criteria
+from jswarm.pruning.arrays import namespace
 from jswarm.pruning.flow import by_path, with_leaves
 from jswarm.pruning.greedy import remove_greedily
-from jswarm.pruning.moments import Moments, measure, sensitivities
+from jswarm.pruning.moments import Moments, measure, random_signs, sensitivities
 from jswarm.pruning.pairs import Thresholds, merge, merge_pairs, pair_scores
-from jswarm.pruning.regression import Regression, metric_of, refit
+from jswarm.pruning.regression import Regression, metric_of
 from jswarm.pruning.structure import Masks, Reader, Structure
 
 # When pairs are cut down to a width, any two units may merge, and only a constant one folds.
 ANY_PAIR = Thresholds(merge_above=-2.0, fold_below=1e-12, absolute=True)
 
 
-def _solve_in_place(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
+def _precisely(function: Callable[..., Any], *args: Any) -> Any:
+    # Accelerators round matrix products by default.
     with jax.default_matmul_precision("highest"):
-        return function(*args, **static)
+        return function(*args)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cutter:
     """How to choose units and make up for them.
 
-    `measure(readers, variables, original)` gives `Moments`, and `solve(function, *arrays, **static)` runs the
-    linear algebra: `prune` streams the first over batches, and runs the second in float64.
+    `measure(readers, variables, original)` gives `Moments`, and `solve(function, *args)` runs linear algebra.
+    The moments, metrics and masks are all JAX arrays or all NumPy arrays.
     """
 
     structure: Structure
     measure: Callable[[tuple[Reader, ...], Variables, Variables | None], Sequence[Moments]]
-    key: jax.Array
     criterion: str = "default"
     compensate: bool = True
+    key: jax.Array | None = None
     metrics: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
     thresholds: Thresholds = ANY_PAIR
-    solve: Callable[..., Any] = _solve_in_place
+    solve: Callable[..., Any] = _precisely
 
     def walk(self, original: Variables, masks: Masks, widths: Mapping[int, Any]) -> tuple[Variables, Masks]:
         """Cuts group `i` to `widths[i]` units, layer by layer, each on the outputs of the model as cut so far."""
@@ -62,22 +64,24 @@ class Cutter:
                 kept[group], changed = self._choose(group, waiting.pop(group), moments, leaves, kept, original)
                 leaves |= changed
             if refits:
-                regression = self.regression(reader, moments[reader], leaves, kept).replace(metric=None)
-                kernel, shift = self.solve(refit, regression, dtype=leaves[reader.kernel].dtype)
+                kernel, shift = self.solve(Regression.refit, self.regression(reader, moments[reader], leaves, kept))
             else:
-                kernel = jnp.where(reader.inputs.mask(kept)[:, None], reader.matrix(leaves), 0)
-                shift = jnp.zeros(kernel.shape[1], kernel.dtype)
+                xp = namespace(kept[0])
+                kernel = reader.matrix(leaves, xp)
+                kernel = xp.where(reader.inputs.mask(kept, xp)[:, None], kernel, xp.zeros((), kernel.dtype))
+                shift = xp.zeros(kernel.shape[1], kernel.dtype)
             leaves |= reader.stored(leaves, kernel, shift)
             drifted = True
         return with_leaves(original, leaves), tuple(kept)
 
     def regression(self, reader: Reader, moments: Moments, leaves: Mapping[str, Any], masks: Any) -> Regression:
-        kernel = reader.matrix(leaves)
+        xp = namespace(moments.mean)
+        kernel = reader.matrix(leaves, xp)
         return Regression(
             moments=moments.for_reader(reader),
             kernel=kernel.astype(moments.mean.dtype),
-            alive=reader.inputs.mask(masks),
-            precision=float(jnp.finfo(kernel.dtype).eps),
+            alive=xp.asarray(reader.inputs.mask(masks, xp)),
+            dtype=kernel.dtype,
             metric=self.metrics.get(reader.kernel),
         )
 
@@ -87,7 +91,7 @@ class Cutter:
         """The regression of each layer that reads `group`, and the inputs in it that belong to each unit."""
         readers = self.structure.readers_of(group)
         regressions = [self.regression(reader, moments[reader], leaves, masks) for reader in readers]
-        return regressions, [jnp.asarray(reader.inputs.entries(group)) for reader in readers]
+        return regressions, [regressions[0].xp.asarray(reader.inputs.entries(group)) for reader in readers]
 
     def _choose(
         self,
@@ -101,9 +105,10 @@ class Cutter:
         """The group's new mask, and the leaves that the paper's merges have changed."""
         alive, changed = masks[group], {}
         if self.criterion == "magnitude":
-            scores = criteria.magnitude(self.structure, group, by_path(original))
+            scores = criteria.magnitude(self.structure, group, by_path(original), namespace(alive))
         elif self.criterion == "random":
-            scores = jax.random.uniform(jax.random.fold_in(self.key, group), alive.shape)
+            key = jax.random.fold_in(jax.random.key(0) if self.key is None else self.key, group)
+            scores = namespace(alive).asarray(jax.random.uniform(key, alive.shape))
         else:
             problem = self.problem(group, moments, leaves, masks)
             if self.criterion == "default":
@@ -113,7 +118,7 @@ class Cutter:
                 for reader, fit in zip(self.structure.readers_of(group), fits, strict=True):
                     changed |= reader.stored(leaves, *fit) if self.compensate else {}
                 return alive, changed
-            scores = self.solve(criteria.summed_scores, *problem, criterion=self.criterion)
+            scores = self.solve(criteria.summed_scores, *problem, self.criterion)
         return criteria.keep_highest(scores, alive, width), {}
 
 
@@ -134,13 +139,14 @@ def cut(
     criteria.check_criterion(criterion)
     if len(widths) != len(structure.groups):
         raise ValueError(f"got {len(widths)} widths for {len(structure.groups)} groups of units")
-    key = jax.random.key(0) if key is None else key
+    masks = tuple(map(jnp.asarray, masks))
     variables, metrics = structure.mask(variables, masks), {}
     if len(structure.readers) > 1 and structure.differentiable and criterion in ("default", "sensitivity"):
         rows = len(jax.tree.leaves(x)[0])
-        sums = sensitivities(structure.network, structure.readers, variables, x, key)
+        signs = random_signs(structure.network, variables, x, 0)
+        sums = sensitivities(structure.network, structure.readers, variables, x, signs)
         metrics = {each.kernel: metric_of(sums[each.kernel], rows * each.positions, rows) for each in structure.readers}
-    cutter = Cutter(structure, lambda *args: measure(structure.network, *args, x), key, criterion, compensate, metrics)
+    cutter = Cutter(structure, lambda *args: measure(structure.network, *args, x), criterion, compensate, key, metrics)
     targets = {group: jnp.maximum(widths[group], 1) for group in range(len(masks))}
     changed, kept = cutter.walk(variables, masks, targets)
     same = jnp.array([jnp.array_equal(old, new) for old, new in zip(masks, kept, strict=True)], bool).all()
@@ -166,11 +172,11 @@ def cut_pair(
         absolute: Whether a strong negative correlation counts too.
         compensate: Whether the next layer takes over the unit's work (eq. 8 to 10).
     """
-    variables = structure.mask(variables, masks)
+    variables, masks = structure.mask(variables, masks), tuple(map(jnp.asarray, masks))
     if not masks:
         return variables, masks
     thresholds = Thresholds(merge_above=merge_above, fold_below=fold_below, absolute=absolute)
-    cutter = Cutter(structure, lambda *args: measure(structure.network, *args, x), jax.random.key(0))
+    cutter = Cutter(structure, lambda *args: measure(structure.network, *args, x))
     moments = dict(zip(structure.readers, cutter.measure(structure.readers, variables, None), strict=True))
     leaves, kept = by_path(variables), list(masks)
     scores = [pair_scores(*cutter.problem(g, moments, leaves, masks), masks[g], thresholds) for g in range(len(masks))]
@@ -182,6 +188,6 @@ def cut_pair(
         if compensate:
             problem = cutter.problem(group, moments, leaves, masks)
             for reader, regression, entries in zip(structure.readers_of(group), *problem, strict=True):
-                kernel = jnp.where(due, merge(regression, entries, regression.kernel, unit, partner), regression.kernel)
+                kernel = merge(regression, entries, regression.kernel, unit, partner, due)
                 leaves |= reader.stored(leaves, kernel, cutter.solve(regression.shift, kernel))
     return structure.mask(with_leaves(variables, leaves), tuple(kept)), tuple(kept)

@@ -4,14 +4,13 @@ With `H` the inverse covariance of a layer's inputs and `W` its least-squares ke
 one unit adds `trace(W_j^T H_jj^-1 W_j)` to the squared error. A unit that several layers read costs the sum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
+import numpy as np
 
 from jswarm.core.struct import Struct, static
+from jswarm.pruning.arrays import Array, cho_inverse, namespace, put, while_loop
 from jswarm.pruning.regression import Regression
 
 # Past this many inputs, one update for each unit would spend its time waiting for memory.
@@ -22,100 +21,93 @@ _SHORTLIST = 256
 class _Fit(Struct):
     """`H` and `W` of one reader, on the inputs of one group: `block` of them for each unit."""
 
-    inverse: jax.Array
-    kernel: jax.Array
+    inverse: Array
+    kernel: Array
     block: int = static()
 
     @classmethod
-    def of(cls, regression: Regression, entries: jax.Array) -> "_Fit":
-        kernel, factor = regression.solve(1e-6 if regression.kernel.dtype == jnp.float64 else 1e-4)
-        inputs = entries.ravel()
-        columns = (jnp.arange(len(factor))[:, None] == inputs[None, :]).astype(factor.dtype)
-        inverse = cho_solve((factor, True), columns)[inputs]
-        kernel = regression.weighted((kernel * regression.scales()[:, None])[inputs])
-        return cls(inverse=inverse, kernel=kernel, block=entries.shape[1])
+    def of(cls, regression: Regression, entries: Array) -> "_Fit":
+        kernel, factor = regression.solve(1e-6 if regression.kernel.dtype == "float64" else 1e-4)
+        kernel = regression.weighted(kernel * regression.scales()[:, None])
+        return cls(inverse=cho_inverse(factor), kernel=kernel, block=entries.shape[1]).on(entries.ravel())
 
-    def costs(self) -> jax.Array:
-        units = len(self.kernel) // self.block
-        blocks = jnp.diagonal(self.inverse.reshape(units, self.block, units, self.block), axis1=0, axis2=2)
-        (whitened,) = _whiten(jnp.moveaxis(blocks, -1, 0), self.kernel.reshape(units, self.block, -1))
-        return jnp.sum(whitened**2, (1, 2))
-
-    def without(self, units: jax.Array, chosen: jax.Array) -> "_Fit":
-        """The fit after removing those of `units` that are `chosen`."""
-        inputs, chosen = self._inputs(units), jnp.repeat(chosen, self.block)[:, None]
-        rows, kernel = jnp.where(chosen, self.inverse[inputs], 0), jnp.where(chosen, self.kernel[inputs], 0)
-        pivot = jnp.where(chosen & chosen.T, rows[:, inputs], jnp.eye(len(inputs), dtype=rows.dtype))
-        rows, kernel = _whiten(pivot, rows, kernel)
-        return self.replace(inverse=self.inverse - rows.T @ rows, kernel=self.kernel - rows.T @ kernel)
-
-    def among(self, units: jax.Array) -> "_Fit":
-        inputs = self._inputs(units)
+    def on(self, inputs: Array) -> "_Fit":
         kernel = self.kernel[inputs]
-        if kernel.shape[1] > len(kernel):
-            kernel = jnp.linalg.qr(kernel.T, mode="r").T  # the costs depend on `W W^T` alone
-        return self.replace(inverse=self.inverse[inputs][:, inputs], kernel=kernel)
+        if kernel.shape[1] > 2 * len(kernel):
+            kernel = namespace(kernel).linalg.qr(kernel.T, mode="r").T  # the costs depend on `W W^T` alone
+        return self.replace(inverse=self.inverse[inputs[:, None], inputs[None, :]], kernel=kernel)
 
-    def _inputs(self, units: jax.Array) -> jax.Array:
-        return (units[:, None] * self.block + jnp.arange(self.block)[None, :]).ravel()
+    def inputs(self, units: Array) -> Array:
+        return (units[:, None] * self.block + np.arange(self.block)[None, :]).ravel()
+
+    def costs(self, alive: Array) -> Array:
+        xp, units, block = namespace(alive), len(alive), self.block
+        blocks = xp.moveaxis(self.inverse.reshape(units, block, units, block).diagonal(axis1=0, axis2=2), -1, 0)
+        blocks = xp.where(alive[:, None, None], blocks, xp.eye(block, dtype=blocks.dtype))
+        kernel = self.kernel.reshape(units, block, -1)
+        return (kernel * _solve(blocks, kernel)).sum((1, 2))
+
+    def without(self, units: Array, chosen: Array) -> "_Fit":
+        """The fit after removing those of `units` that are `chosen`."""
+        xp = namespace(units)
+        inputs, chosen = self.inputs(units), xp.repeat(chosen, self.block)[:, None]
+        rows = xp.where(chosen, self.inverse[inputs], 0)
+        pivot = xp.where(chosen & chosen.T, rows[:, inputs], xp.eye(len(inputs), dtype=rows.dtype))
+        shares = _solve(pivot, rows).T
+        return self.replace(inverse=self.inverse - shares @ rows, kernel=self.kernel - shares @ self.kernel[inputs])
 
 
 class _Removal(Struct):
     fits: list[_Fit]
-    alive: jax.Array
-    costs: jax.Array  # what each removed unit cost
-    left: jax.Array  # how many more to remove
+    alive: Array
+    costs: Array  # what each removed unit cost
+    left: Array  # how many more to remove
 
-    def prices(self) -> jax.Array:
-        total = sum(fit.costs() for fit in self.fits)
-        return jnp.where(self.alive, jnp.nan_to_num(total, nan=jnp.finfo(self.costs.dtype).max), jnp.inf)
+    def prices(self) -> Array:
+        xp, total = namespace(self.alive), sum(fit.costs(self.alive) for fit in self.fits)
+        return xp.where(self.alive, xp.nan_to_num(total, nan=1e38), xp.inf)
 
-    def remove(self, units: jax.Array, chosen: jax.Array, costs: jax.Array) -> "_Removal":
+    def remove(self, units: Array, chosen: Array, costs: Array) -> "_Removal":
         return _Removal(
             fits=[fit.without(units, chosen) for fit in self.fits],
-            alive=self.alive.at[units].set(self.alive[units] & ~chosen),
-            costs=self.costs.at[units].set(jnp.where(chosen, costs, self.costs[units])),
-            left=self.left - chosen.sum(dtype=jnp.int32),
+            alive=put(self.alive.copy(), units, self.alive[units] & ~chosen),
+            costs=put(self.costs.copy(), units, namespace(units).where(chosen, costs, self.costs[units])),
+            left=self.left - chosen.sum(dtype=np.int32),
         )
 
     def remove_cheapest(self) -> "_Removal":
         prices = self.prices()
-        return self.remove(jnp.argmin(prices)[None], jnp.ones(1, bool), prices.min()[None])
+        return self.remove(prices.argmin()[None], namespace(prices).ones(1, bool), prices.min()[None])
 
     def remove_many(self, shortlist: int) -> "_Removal":
-        """Removes half of the cheapest units, one by one among themselves, since copies are only cheap one at a time."""
-        _, units = jax.lax.top_k(-self.prices(), shortlist)
-        fits, count = [fit.among(units) for fit in self.fits], jnp.minimum(self.left, shortlist // 2)
+        """Removes half of the cheapest units, still one by one, since of two copies only the first is cheap."""
+        xp, units = namespace(self.alive), self.prices().argsort()[:shortlist]
+        fits, count = [fit.on(fit.inputs(units)) for fit in self.fits], xp.minimum(self.left, shortlist // 2)
         start = _Removal(fits=fits, alive=self.alive[units], costs=self.costs[units], left=count)
-        end = _until_done(_Removal.remove_cheapest, start)
+        end = start.finished(_Removal.remove_cheapest)
         removed = start.alive & ~end.alive
-        first = jnp.argsort(~removed)[: shortlist // 2]
+        first = (~removed).argsort()[: shortlist // 2]
         return self.remove(units[first], removed[first], end.costs[first])
+
+    def finished(self, step: Callable[["_Removal"], "_Removal"]) -> "_Removal":
+        return while_loop(namespace(self.alive), lambda state: state.left > 0, step, self)
 
 
 def remove_greedily(
-    regressions: Sequence[Regression], entries: Sequence[jax.Array], alive: jax.Array, width: Any
-) -> tuple[jax.Array, jax.Array]:
+    regressions: Sequence[Regression], entries: Sequence[Array], alive: Array, width: Any
+) -> tuple[Array, Array]:
     """The mask of the `width` units that stay, and the squared error that each of the others added."""
     fits = [_Fit.of(regression, inputs) for regression, inputs in zip(regressions, entries, strict=True)]
-    left = (alive.sum() - width).astype(jnp.int32)
-    removal = _Removal(fits=fits, alive=alive, costs=jnp.zeros(len(alive), fits[0].kernel.dtype), left=left)
+    costs, left = namespace(alive).zeros(len(alive), fits[0].kernel.dtype), (alive.sum() - width).astype(np.int32)
+    removal = _Removal(fits=fits, alive=alive, costs=costs, left=left)
     block = max(fit.block for fit in fits)
     shortlist = max(_SHORTLIST // block, 8)
-    if len(alive) * block > _WIDE and len(alive) > shortlist:
-        removal = _until_done(lambda state: state.remove_many(shortlist), removal)
-    else:
-        removal = _until_done(_Removal.remove_cheapest, removal)
+    wide = len(alive) * block > _WIDE and len(alive) > shortlist
+    removal = removal.finished((lambda state: state.remove_many(shortlist)) if wide else _Removal.remove_cheapest)
     return removal.alive, removal.costs
 
 
-def _until_done(step: Any, removal: _Removal) -> _Removal:
-    return jax.lax.while_loop(lambda state: state.left > 0, step, removal)
-
-
-def _whiten(pivot: jax.Array, *sides: jax.Array) -> list[jax.Array]:
-    """`L^-1 side` for each side, where `pivot = L L^T`."""
-    if pivot.shape[-1] == 1:
-        return [side * jax.lax.rsqrt(jnp.maximum(pivot, 1e-2)) for side in sides]
-    factor = jnp.linalg.cholesky(pivot)
-    return [solve_triangular(factor, side, lower=True) for side in sides]
+def _solve(pivot: Array, right: Array) -> Array:
+    xp = namespace(pivot)
+    # The inverse of a correlation matrix has a diagonal of at least 1, but for the ridge and for rounding.
+    return right / xp.maximum(pivot, 1e-2) if pivot.shape[-1] == 1 else xp.linalg.solve(pivot, right)

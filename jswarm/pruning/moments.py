@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jswarm.core.jaxprs import bind
 from jswarm.core.struct import Struct
 from jswarm.models.network import Network, Variables
 from jswarm.pruning.flow import Flow, Product, Step, summed_axes
 from jswarm.pruning.structure import Reader
+
+_predict = jax.jit(Network.predict, static_argnums=0)
 
 
 class Moments(Struct):
@@ -50,10 +53,11 @@ class Moments(Struct):
         return raw.replace(mean=0 * self.mean, drift=None if self.drift is None else 0 * self.drift)
 
     def _plus_outer(self, weight: Any, means: "Moments") -> "Moments":
-        result = self.replace(covariance=self.covariance + weight * jnp.outer(means.mean, means.mean))
+        column = weight * means.mean[:, None]
+        result = self.replace(covariance=self.covariance + column * means.mean[None, :])
         if means.drift is None:
             return result
-        return result.replace(drift_covariance=self.drift_covariance + weight * jnp.outer(means.mean, means.drift))
+        return result.replace(drift_covariance=self.drift_covariance + column * means.drift[None, :])
 
 
 def measure(
@@ -72,10 +76,16 @@ def measure(
     return tuple(moments)
 
 
+def random_signs(network: Network, variables: Variables, x: Any, seed: int) -> list[np.ndarray]:
+    """A coin toss for each output. They are drawn on the host, as a generator takes longer to compile than the rest."""
+    generator, outputs = np.random.default_rng(seed), _predict.eval_shape(network, variables, x)
+    return [generator.integers(2, size=output.shape, dtype=bool) for output in jax.tree.leaves(outputs)]
+
+
 def sensitivities(
-    network: Network, readers: Sequence[Reader], variables: Variables, x: Any, key: jax.Array
+    network: Network, readers: Sequence[Reader], variables: Variables, x: Any, signs: Sequence[Any]
 ) -> dict[str, jax.Array]:
-    """For each reader, the sum over its rows of `g g^T`, with `g` the gradient of a random projection of the outputs.
+    """For each reader, the sum over its rows of `g g^T`, with `g` the gradient of the outputs times `signs`.
 
     An error `e` in a row of the reader's outputs then adds about `e^T mean(g g^T) e` to the squared output error.
     """
@@ -89,9 +99,8 @@ def sensitivities(
             return [results[0] + errors[paths[step]]] if step in paths else results
 
         outputs = [_float(output) for output in jax.tree.leaves(flow.evaluate(disturb, variables, x))]
-        keys = jax.random.split(key, len(outputs))
-        signs = [jax.random.rademacher(each, out.shape, out.dtype) for each, out in zip(keys, outputs, strict=True)]
-        return sum((jnp.sum(output * sign) for output, sign in zip(outputs, signs, strict=True)), jnp.zeros(()))
+        terms = (jnp.where(sign, output, -output).sum() for output, sign in zip(outputs, signs, strict=True))
+        return sum(terms, jnp.zeros(()))
 
     avals = {path: product.step.equation.outvars[0].aval for path, product in products.items()}
     gradients = jax.grad(projection)({path: jnp.zeros(aval.shape, aval.dtype) for path, aval in avals.items()})

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from jswarm.core.struct import Struct
+from jswarm.pruning.arrays import Array, namespace, put, while_loop
 from jswarm.pruning.regression import Regression
 
 
@@ -18,74 +16,65 @@ class Thresholds(Struct):
     absolute: Any = False
 
 
-def unit_covariance(covariance: jax.Array, entries: jax.Array) -> jax.Array:
-    """The covariance of whole units: for channels, the mean over the positions at which they are read."""
-    return covariance[entries[:, None, :], entries[None, :, :]].mean(-1)
+def unit_covariance(covariances: Sequence[Array], entries: Sequence[Array]) -> Array:
+    """The covariance of whole units: the mean over their readers and, for channels, over the positions read."""
+    pairs = zip(covariances, entries, strict=True)
+    return sum(matrix[inputs[:, None, :], inputs[None, :, :]].mean(-1) for matrix, inputs in pairs) / len(entries)
 
 
-def correlations(covariance: jax.Array) -> jax.Array:
+def correlations(covariance: Array) -> Array:
     """Pearson's correlations (eq. 7), and zero for a constant unit."""
-    deviation = jnp.sqrt(jnp.diagonal(covariance))
-    inverse = jnp.where(deviation > 0, 1 / deviation, 0)
-    return jnp.clip(covariance * inverse[:, None] * inverse[None, :], -1, 1)
+    xp, variance = namespace(covariance), covariance.diagonal()
+    inverse = 1 / xp.sqrt(xp.where(variance > 0, variance, xp.inf))
+    return xp.clip(covariance * inverse[:, None] * inverse[None, :], -1, 1)
 
 
 def pair_scores(
-    regressions: Sequence[Regression], entries: Sequence[jax.Array], alive: jax.Array, thresholds: Thresholds
-) -> jax.Array:
+    regressions: Sequence[Regression], entries: Sequence[Array], alive: Array, thresholds: Thresholds
+) -> Array:
     """Entry `(j, i)` ranks merging `j` into an earlier unit `i`, and `(j, j)` folding `j`; -inf forbids the cut."""
-    moments = [regression.moments for regression in regressions]
-    parts = [unit_covariance(each.covariance, inputs) for each, inputs in zip(moments, entries, strict=True)]
-    covariance = jnp.mean(jnp.stack(parts), 0)
-    spread = jnp.diagonal(covariance) * moments[0].count  # eq. 6
-    flat = (spread < thresholds.fold_below) | (spread == 0) & (thresholds.fold_below > 0)
-    correlation = correlations(covariance)
-    correlation = jnp.where(thresholds.absolute, abs(correlation), correlation)
+    xp, covariance = namespace(alive), unit_covariance([each.moments.covariance for each in regressions], entries)
+    spread = covariance.diagonal() * regressions[0].moments.count  # eq. 6
+    flat, correlation = spread < thresholds.fold_below, correlations(covariance)
+    correlation = xp.where(thresholds.absolute, abs(correlation), correlation)
     partners = alive & ~flat
-    allowed = jnp.tril(partners[:, None] & partners[None, :] & (correlation > thresholds.merge_above), -1)
-    folds = jnp.where(alive & flat, 3 - spread / thresholds.fold_below, -jnp.inf)
-    scores = jnp.where(jnp.eye(len(alive), dtype=bool), folds[:, None], jnp.where(allowed, correlation, -jnp.inf))
-    return jnp.where(alive.sum() > 1, scores, -jnp.inf)
+    allowed = xp.tril(partners[:, None] & partners[None, :] & (correlation > thresholds.merge_above), -1)
+    folds = xp.where(alive & flat, 3 - spread / xp.where(flat, thresholds.fold_below, 1), -xp.inf)
+    scores = xp.where(xp.eye(len(alive), dtype=bool), folds[:, None], xp.where(allowed, correlation, -xp.inf))
+    return xp.where(alive.sum() > 1, scores, -xp.inf)
 
 
-def merge(regression: Regression, entries: jax.Array, kernel: jax.Array, unit: Any, partner: Any) -> jax.Array:
+def merge(regression: Regression, entries: Array, kernel: Array, unit: Any, partner: Any, due: Any) -> Array:
     """`kernel` with the weights of `unit` moved onto `partner` (eq. 8), or only dropped if the two are the same.
 
-    The biases of eq. 9 and 10 are `regression.shift` of the result.
+    Nothing changes unless the cut is `due`. The biases of eq. 9 and 10 are `regression.shift` of the result.
     """
-    covariance, gone, kept = regression.moments.covariance, entries[unit], entries[partner]
+    xp, covariance, gone, kept = regression.xp, regression.moments.covariance, entries[unit], entries[partner]
     variance = covariance[kept, kept].sum()
-    slope = jnp.where((unit != partner) & (variance > 0), covariance[gone, kept].sum() / variance, 0)
-    return kernel.at[kept].add(slope * kernel[gone]).at[gone].set(0)
+    slope = covariance[gone, kept].sum() / xp.where(due & (unit != partner) & (variance > 0), variance, xp.inf)
+    kernel = put(kernel, kept, kernel[kept] + slope * kernel[gone])
+    return put(kernel, gone, xp.where(due, 0, kernel[gone]))
 
 
 def merge_pairs(
-    regressions: Sequence[Regression],
-    entries: Sequence[jax.Array],
-    alive: jax.Array,
-    width: Any,
-    thresholds: Thresholds,
-) -> tuple[jax.Array, list[tuple[jax.Array, jax.Array]]]:
+    regressions: Sequence[Regression], entries: Sequence[Array], alive: Array, width: Any, thresholds: Thresholds
+) -> tuple[Array, list[tuple[Array, Array]]]:
     """Cuts until `width` units are left or no cut is allowed. Returns the mask, and each reader's kernel and shift."""
-    scores = pair_scores(regressions, entries, alive, thresholds)
+    xp, scores = namespace(alive), pair_scores(regressions, entries, alive, thresholds)
 
-    def going(state: Any) -> jax.Array:
+    def going(state: Any) -> Array:
         alive, best, _ = state
-        return (alive.sum() > width) & (best.max() > -jnp.inf)
+        return (alive.sum() > width) & (best.max() > -xp.inf)
 
     def step(state: Any) -> Any:
         # A unit's best score is refreshed only when it leads, so a step reads one row and not the matrix.
         alive, best, kernels = state
-        unit = jnp.argmax(best)
-        row = jnp.where(alive, scores[unit], -jnp.inf)
+        unit = best.argmax()
+        row = xp.where(alive, scores[unit], -xp.inf)
         due = row.max() >= best[unit]
+        kernels = [merge(*each, unit, row.argmax(), due) for each in zip(regressions, entries, kernels, strict=True)]
+        return put(alive, unit, ~due), put(best, unit, xp.where(due, -xp.inf, row.max())), kernels
 
-        def cut(kernels: list[jax.Array]) -> list[jax.Array]:
-            return [merge(*each, unit, jnp.argmax(row)) for each in zip(regressions, entries, kernels, strict=True)]
-
-        kernels = jax.lax.cond(due, cut, list, kernels)
-        return alive.at[unit].set(~due), best.at[unit].set(jnp.where(due, -jnp.inf, row.max())), kernels
-
-    start = alive, scores.max(1), [regression.kernel for regression in regressions]
-    alive, _, kernels = jax.lax.while_loop(going, step, start)
+    start = alive.copy(), scores.max(1), [regression.kernel.copy() for regression in regressions]
+    alive, _, kernels = while_loop(xp, going, step, start)
     return alive, [(kernel, each.shift(kernel)) for each, kernel in zip(regressions, kernels, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jswarm.core.trees import is_traced, require_count
 from jswarm.models.network import Network, Variables
@@ -15,7 +16,7 @@ from jswarm.pruning.budget import Allocation
 from jswarm.pruning.criteria import check_criterion
 from jswarm.pruning.cut import ANY_PAIR, Cutter
 from jswarm.pruning.shrink import Pruned, output_error, shrunk
-from jswarm.pruning.streaming import measure_batches, output_metrics, removal_curves, solve_in_float64
+from jswarm.pruning.streaming import measure_batches, output_metrics, removal_curves, solve_on_host
 from jswarm.pruning.structure import Masks, Structure, analyse
 
 
@@ -58,7 +59,7 @@ def prune(
         skip: Layers that stay whole. A name may hold `*`, or be that of an enclosing module.
         criterion: "default", "pairs", "magnitude", "sensitivity", "weight_decay" or "random".
         compensate: Whether the next layers make up for the removed units.
-        key: For random projections and the random criterion; by default a fixed one.
+        key: For the random criterion; by default a fixed one.
         eval_kwargs: The model's arguments for evaluation, if they are not found by name.
 
     Returns:
@@ -76,20 +77,19 @@ def prune(
     skipped = {group for name in ([skip] if isinstance(skip, str) else skip) for group in find_groups(structure, name)}
     free = [group for group in range(len(structure.groups)) if group not in skipped]
 
-    key = jax.random.key(0) if key is None else key
     by_cost = keep is None and widths is None and not by_pairs
     weighs = by_cost or criterion in ("default", "sensitivity")
     thresholds = ANY_PAIR
     if by_pairs:
         merge_above = 2.0 if merge_above is None else merge_above
         thresholds = ANY_PAIR.replace(merge_above=merge_above, fold_below=fold_below or ANY_PAIR.fold_below)
-    metrics = output_metrics(structure, variables, batches, key) if weighs else {}
+    metrics = output_metrics(structure, variables, batches) if weighs else {}
     measure = functools.partial(measure_batches, structure.network, batches)
-    cutter = Cutter(structure, measure, key, criterion, compensate, metrics, thresholds, solve_in_float64)
+    cutter = Cutter(structure, measure, criterion, compensate, key, metrics, thresholds, solve_on_host)
 
     def cut_to(targets: Any) -> tuple[Variables, Masks]:
         smaller = {group: int(targets[group]) for group in free if targets[group] < structure.widths[group]}
-        return cutter.walk(variables, structure.all_kept(), smaller)
+        return cutter.walk(variables, structure.all_kept(np), smaller)
 
     if by_cost:
         size = structure.parameters if multiply_adds is None else structure.multiply_adds

@@ -2,90 +2,89 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 
-from jswarm.core.struct import Struct
+from jswarm.core.struct import Struct, static
+from jswarm.pruning.arrays import Array, cho_solve, cholesky, namespace, plus_diagonal, while_loop
 from jswarm.pruning.moments import Moments
 
 
 class Regression(Struct):
     """One layer's problem: from its `alive` inputs, give the outputs that it gave in the original model.
 
-    `metric` weighs errors in those outputs; None weighs all alike. `precision` is that of the stored kernel.
+    `dtype` is that of the stored kernel. `metric` weighs errors in the outputs; None weighs all alike.
     """
 
     moments: Moments
-    kernel: jax.Array
-    alive: jax.Array
-    precision: Any
-    metric: jax.Array | None = None
+    kernel: Array
+    alive: Array
+    dtype: Any = static()
+    metric: Array | None = None
 
-    def scales(self) -> jax.Array:
+    @property
+    def xp(self) -> Any:
+        return namespace(self.kernel)
+
+    def scales(self) -> Array:
         """Each input's standard deviation, or zero if it is removed or no more than the rounding of its mean."""
-        variance = jnp.diagonal(self.moments.covariance)
+        variance = self.moments.covariance.diagonal()
         varies = variance > (2e-7 * self.moments.mean) ** 2 + 1e-36
-        return jnp.where(self.alive & varies, jnp.sqrt(variance), 0)
+        return self.xp.sqrt(self.xp.where(self.alive & varies, variance, 0))
 
-    def solve(self, ridge: float) -> tuple[jax.Array, jax.Array]:
+    def solve(self, ridge: float) -> tuple[Array, Array]:
         """The new kernel, and the Cholesky factor of the inputs' regularised correlations.
 
         The ridge pulls toward the present kernel, not zero, so what the rows do not determine stays as it was.
         """
-        moments, scales = self.moments, self.scales()
-        inverse = jnp.where(scales > 0, 1 / scales, 0)[:, None]
-        correlation = moments.covariance * inverse * inverse.T + jnp.diag(scales == 0)
+        xp, moments, scales = self.xp, self.moments, self.scales()
+        inverse = (1 / xp.where(scales > 0, scales, xp.inf))[:, None]
         # Weights that cancel each other must survive being rounded to the kernel's dtype.
-        factor = _cholesky(correlation, jnp.maximum(ridge, self.precision**2))
-        kept = jnp.where(self.alive[:, None], self.kernel, 0)
+        ridge = max(ridge, float(jnp.finfo(self.dtype).eps) ** 2)
+        factor = _factor(moments.covariance * inverse * inverse.T, scales > 0, ridge)
+        kept = xp.where(self.alive[:, None], self.kernel, 0)
         lost = moments.covariance @ (self.kernel - kept)
         if moments.drift_covariance is not None:
             lost += moments.drift_covariance
-        return kept + inverse * cho_solve((factor, True), inverse * lost), factor
+        return kept + inverse * cho_solve(factor, inverse * lost), factor
 
-    def weighted(self, kernel: jax.Array) -> jax.Array:
+    def weighted(self, kernel: Array) -> Array:
         """`kernel` in outputs whose plain squared error is the weighted one."""
         return kernel if self.metric is None else kernel @ self.metric
 
-    def shift(self, kernel: jax.Array) -> jax.Array:
-        """The constant to add to the outputs of `kernel`, so that their mean is the original's."""
-        shift = self.moments.mean @ (self.kernel - kernel)
+    def shift(self, kernel: Array) -> Array:
+        """The constant to add to the outputs of `kernel`, once it is stored, so that their mean is the original's."""
+        shift = self.moments.mean @ (self.kernel - kernel.astype(self.dtype).astype(kernel.dtype))
         return shift if self.moments.drift is None else shift + self.moments.drift
 
-
-def refit(regression: Regression, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """The new kernel and the shift of the outputs. The shift makes up for rounding the kernel to `dtype`, too."""
-    exact = regression.kernel.dtype
-    kernel, _ = regression.solve(1e-6 if exact == jnp.float64 else 3e-6)
-    rounding = jnp.finfo(dtype)
-    kernel = jax.lax.reduce_precision(kernel, rounding.nexp, rounding.nmant)
-    return kernel, regression.shift(kernel)
+    def refit(self) -> tuple[Array, Array]:
+        """The new kernel, and the shift of its outputs."""
+        kernel, _ = self.solve(1e-6 if self.kernel.dtype == "float64" else 3e-6)
+        return kernel, self.shift(kernel)
 
 
-def metric_of(sensitivity: jax.Array, rows: Any, examples: Any) -> jax.Array:
+def metric_of(sensitivity: Array, rows: int, examples: int) -> Array:
     """A square root of the summed `g g^T` of `moments.sensitivities`, for each example.
 
     From few rows only the diagonal is reliable. Where there is no gradient at all, as behind a step function,
     every output counts alike.
     """
-    size = len(sensitivity)
-    usable = jnp.isfinite(sensitivity).all() & (jnp.trace(sensitivity) > 0)
-    sensitivity = jnp.where(usable, sensitivity / examples, jnp.eye(size, dtype=sensitivity.dtype))
-    diagonal, doubt = jnp.diagonal(sensitivity), size / (size + rows)
-    return jnp.linalg.cholesky((1 - doubt) * sensitivity + jnp.diag(doubt * diagonal + 1e-3 * diagonal.mean()))
+    xp, size = namespace(sensitivity), len(sensitivity)
+    usable = xp.isfinite(sensitivity).all() & (xp.trace(sensitivity) > 0)
+    sensitivity = xp.where(usable, sensitivity / examples, xp.eye(size, dtype=sensitivity.dtype))
+    diagonal, doubt = sensitivity.diagonal(), size / (size + rows)
+    return cholesky(plus_diagonal((1 - doubt) * sensitivity, doubt * diagonal + 1e-3 * diagonal.mean()))
 
 
-def _cholesky(correlation: jax.Array, ridge: jax.Array) -> jax.Array:
+def _factor(correlation: Array, used: Array, ridge: float) -> Array:
     """Rounding can leave a correlation matrix indefinite, so the ridge grows until it factors."""
+    xp = namespace(correlation)
 
-    def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        ridge = state[0]
-        matrix = correlation + ridge * jnp.eye(len(correlation), dtype=correlation.dtype)
-        return 10 * ridge, jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return 10 * state[0], cholesky(plus_diagonal(correlation, xp.where(used, state[0], 1)))
 
-    def failed(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def failed(state: tuple[Array, Array]) -> Array:
         # In exact arithmetic no pivot is under the ridge; one far under it is about to amplify rounding.
-        return ~(jnp.diagonal(state[1]).min() ** 2 > state[0] / 20) & (state[0] < 100)
+        return ~(state[1].diagonal().min() ** 2 > state[0] / 20) & (state[0] < 10)
 
-    return jax.lax.while_loop(failed, attempt, (ridge.astype(correlation.dtype), jnp.zeros_like(correlation)))[1]
+    start = xp.asarray(ridge, correlation.dtype), xp.zeros(correlation.shape, correlation.dtype)
+    return while_loop(xp, failed, attempt, start)[1]

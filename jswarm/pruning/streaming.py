@@ -7,23 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 
 from jswarm.models.network import Network, Variables
 from jswarm.pruning.batches import Batches
 from jswarm.pruning.cut import Cutter
 from jswarm.pruning.flow import by_path
 from jswarm.pruning.greedy import remove_greedily
-from jswarm.pruning.moments import Moments, measure, sensitivities
+from jswarm.pruning.moments import Moments, measure, random_signs, sensitivities
 from jswarm.pruning.regression import metric_of
 from jswarm.pruning.structure import Reader, Structure
 
 # Rows of each layer's outputs behind the sensitivities, which only weigh errors and need not be precise.
 _SENSITIVITY_ROWS = 4096
+_THREADED_ELEMENTS = 2000**2
 
 _measure = jax.jit(measure, static_argnums=(0, 1))
 _sensitivities = jax.jit(sensitivities, static_argnums=(0, 1))
 _merged = jax.jit(Moments.merged, donate_argnums=0)
-_metric_of = jax.jit(metric_of)
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def measure_batches(
@@ -37,10 +39,10 @@ def measure_batches(
     for reader, each in zip(readers, total, strict=True):
         if not np.isfinite(np.asarray(each.covariance).diagonal()).all():
             raise ValueError(f"the inputs of {reader.kernel} are NaN or too large on x, so they have no statistics")
-    return total
+    return _in_float64(total)
 
 
-def output_metrics(structure: Structure, variables: Variables, batches: Batches, key: jax.Array) -> dict[str, Any]:
+def output_metrics(structure: Structure, variables: Variables, batches: Batches) -> dict[str, Any]:
     """For each reader, how much an error in its outputs changes the model's."""
     if not structure.differentiable or not structure.readers:
         return {}
@@ -48,40 +50,38 @@ def output_metrics(structure: Structure, variables: Variables, batches: Batches,
     sample = batches.thinned(-(-_SENSITIVITY_ROWS // positions)).sized_for(structure.largest)
     total: dict[str, jax.Array] = {}
     for number, batch in enumerate(sample):
-        sums = _sensitivities(structure.network, structure.readers, variables, batch, jax.random.fold_in(key, number))
+        signs = random_signs(structure.network, variables, batch, number)
+        sums = _sensitivities(structure.network, structure.readers, variables, batch, signs)
         total = jax.block_until_ready(jax.tree.map(jnp.add, total, sums) if total else sums)
-    rows = float(sample.rows)
-    return {each.kernel: _metric_of(total[each.kernel], rows * each.positions, rows) for each in structure.readers}
+    return {
+        reader.kernel: solve_on_host(
+            metric_of, _in_float64(total[reader.kernel]), sample.rows * reader.positions, sample.rows
+        )
+        for reader in structure.readers
+    }
 
 
-@functools.cache
-def _compiled(function: Callable[..., Any], static: tuple[str, ...]) -> Any:
-    return jax.jit(function, static_argnames=static)
+def solve_on_host(function: Callable[..., Any], *args: Any) -> Any:
+    """BLAS threads spin while they wait, which makes small problems tens of times slower on a busy machine."""
+    small = max(np.size(leaf) for leaf in jax.tree.leaves(args)) < _THREADED_ELEMENTS
+    with _thread_pools().limit(limits=1 if small else None, user_api="blas"):
+        return function(*args)
 
 
-def solve_in_float64(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
-    """`function` on the CPU, as accelerators are slow at float64 or lack it."""
-
-    def widened(leaf: Any) -> Any:
-        leaf = np.asarray(leaf)
-        return leaf.astype(np.float64) if leaf.dtype.kind == "f" else leaf
-
-    arrays = jax.tree.map(widened, args)
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        results = jax.device_get(_compiled(function, tuple(static))(*arrays, **static))
-    return jax.tree.map(jax.device_put, results)
+def _in_float64(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), tree)
 
 
 def removal_curves(cutter: Cutter, variables: Variables, groups: Collection[int]) -> dict[int, np.ndarray]:
     """For each group, the squared output error that the default rule expects at each width, with the rest whole."""
     structure, leaves, curves = cutter.structure, by_path(variables), {}
-    masks = structure.all_kept()
+    masks = structure.all_kept(np)
     for group in groups:
         readers = structure.readers_of(group)
         moments = dict(zip(readers, cutter.measure(readers, variables, None), strict=True))
         problem = cutter.problem(group, moments, leaves, masks)
         _, costs = cutter.solve(remove_greedily, *problem, masks[group], 1)
         # The one unit that stays has cost nothing, so it stands for the whole group here.
-        errors = np.cumsum(np.sort(np.asarray(costs, np.float64)))
+        errors = np.cumsum(np.sort(costs))
         curves[group] = np.append(np.inf, errors[::-1])
     return curves

@@ -13,11 +13,12 @@ from jax.extend import core
 
 from jswarm.core.jaxprs import equations
 from jswarm.models.network import Network, Variables
+from jswarm.pruning.arrays import Array, namespace
 from jswarm.pruning.axis import Axis, solve_widths
 from jswarm.pruning.flow import PRODUCTS, Flow, Product, by_path, summed_axes, with_leaves
 from jswarm.pruning.labels import Label, combine
 
-type Masks = tuple[jax.Array, ...]
+type Masks = tuple[Array, ...]
 
 # The covariance of a layer's inputs is square: at this size each copy takes 2 GB in float64.
 MAX_INPUTS = 16_384
@@ -52,19 +53,20 @@ class Reader:
     offset: tuple[str, int] | None
     positions: int  # rows of inputs that one example gives
 
-    def matrix(self, leaves: Mapping[str, Any]) -> jax.Array:
+    def matrix(self, leaves: Mapping[str, Any], xp: Any) -> Array:
         """The kernel as inputs by outputs."""
-        return leaves[self.kernel].transpose(self.order).reshape(self.inputs.size, -1)
+        return xp.asarray(leaves[self.kernel]).transpose(self.order).reshape(self.inputs.size, -1)
 
-    def stored(self, leaves: Mapping[str, Any], matrix: jax.Array, shift: jax.Array) -> dict[str, jax.Array]:
+    def stored(self, leaves: Mapping[str, Any], matrix: Array, shift: Array) -> dict[str, jax.Array]:
         """The leaves that hold a new kernel, and add `shift` to the layer's outputs."""
         kernel = leaves[self.kernel]
         shaped = matrix.reshape([kernel.shape[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist())
-        changed = {self.kernel: shaped.astype(kernel.dtype)}
+        changed = {self.kernel: jnp.asarray(shaped.astype(kernel.dtype))}
         if self.offset is not None:
             path, sign = self.offset
-            offset = leaves[path]
-            changed[path] = (offset.astype(shift.dtype) + sign * shift.reshape(offset.shape)).astype(offset.dtype)
+            offset = namespace(shift).asarray(leaves[path])
+            moved = offset.astype(shift.dtype) + sign * shift.reshape(offset.shape)
+            changed[path] = jnp.asarray(moved.astype(offset.dtype))
         return changed
 
 
@@ -86,8 +88,8 @@ class Structure:
     def widths(self) -> tuple[int, ...]:
         return tuple(group.width for group in self.groups)
 
-    def all_kept(self) -> Masks:
-        return tuple(jnp.ones(width, bool) for width in self.widths)
+    def all_kept(self, xp: Any = jnp) -> Masks:
+        return tuple(xp.ones(width, bool) for width in self.widths)
 
     def readers_of(self, group: int) -> tuple[Reader, ...]:
         return tuple(reader for reader in self.readers if group in reader.inputs.groups)
@@ -98,7 +100,7 @@ class Structure:
         Other entries, such as a variance, no longer matter, and stay as they are since zero could divide.
         """
         leaves, axes = by_path(variables), dict(self.axes)
-        for path in self.linear & leaves.keys():
+        for path in sorted(self.linear & leaves.keys()):
             for index, axis in enumerate(axes[path]):
                 if axis.groups:
                     shape = [-1 if other == index else 1 for other in range(len(axes[path]))]

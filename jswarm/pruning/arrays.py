@@ -1,0 +1,62 @@
+"""What lets the linear algebra be written once, for two kinds of array.
+
+`cut` runs it on JAX tracers in float32. `prune` runs it on NumPy arrays in float64, which accelerators are slow
+at, and where the many shapes of a deep model cost no compilation.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+type Array = Any
+
+
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def while_loop[T](xp: Any, going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    if xp is jnp:
+        return jax.lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state
+
+
+def put(array: Array, index: Any, values: Any) -> Array:
+    """`array` with `values` at `index`. A NumPy array is changed in place, so the caller must own it."""
+    if namespace(array) is jnp:
+        return array.at[index].set(values)
+    array[index] = values
+    return array
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor, or NaN if the matrix is not positive definite."""
+    if namespace(matrix) is jnp:
+        return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # The transpose of a symmetric matrix is in LAPACK's order, which saves a slow copy.
+    factor, failed = scipy.linalg.lapack.dpotrf(matrix.T, lower=True)
+    return np.full_like(matrix, np.nan) if failed else factor
+
+
+def cho_solve(factor: Array, right: Array) -> Array:
+    linalg: Any = jax.scipy.linalg if namespace(factor) is jnp else scipy.linalg
+    return linalg.cho_solve((factor, True), right, check_finite=False)
+
+
+def cho_inverse(factor: Array) -> Array:
+    if namespace(factor) is jnp:
+        return cho_solve(factor, jnp.eye(len(factor), dtype=factor.dtype))
+    lower = scipy.linalg.lapack.dpotri(factor, lower=True)[0]
+    return lower + np.tril(lower, -1).T
+
+
+def plus_diagonal(matrix: Array, values: Any) -> Array:
+    if namespace(matrix) is jnp:
+        return matrix + jnp.diag(jnp.broadcast_to(values, len(matrix)).astype(matrix.dtype))
+    return put(matrix.copy(), np.diag_indices(len(matrix)), matrix.diagonal() + values)
