@@ -106,7 +106,7 @@ def named_trainer(name: str, preset: str = "default", **settings: Any) -> Any:
         trainers = {
             "smpso": lambda: smpso(**(shared | {"toward": "origin"} | settings)),
             "pso": lambda: pso(**(shared | settings)),
-            "gradient": lambda: optax.sgd(5.0, momentum=0.9),
+            "gradient": lambda: optax.sgd(10.0, momentum=0.9),
         }
     else:
         trainers = {
