@@ -5,6 +5,7 @@ from typing import Any
 
 # Names load on use, so that `import jswarm` and `jswarm --help` stay quick.
 _HOMES: dict[str, str] = {
+    "Checkpoint": "app.checkpoint",
     "Fit": "training.train",
     "Jitter": "models.augment",
     "MLP": "models.mlp",
@@ -29,6 +30,7 @@ _HOMES: dict[str, str] = {
     "load": "app.storage",
     "load_dataset": "data.builtin",
     "load_images": "data.images",
+    "load_state": "app.checkpoint",
     "load_sweep": "sweeps.store",
     "map_runs": "sweeps.engine",
     "minimize": "swarm.minimize",
@@ -46,6 +48,7 @@ _HOMES: dict[str, str] = {
     "read_table": "data.tables",
     "readout": "training.readout",
     "save": "app.storage",
+    "save_state": "app.checkpoint",
     "shifted": "swarm.functions",
     "smpso": "swarm.pso",
     "split": "data.splits",

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+# XLA would fuse these values into their readers, and so work them out again for every pixel that needs them.
+_once = jax.lax.optimization_barrier
+
 
 @dataclass(frozen=True)
 class Jitter:
@@ -24,16 +27,17 @@ class Jitter:
 
     def __call__(self, key: jax.Array, images: jax.Array) -> jax.Array:
         batch, height, width = images.shape[:3]
-        tall, wide, turn, lower, right = jax.random.uniform(key, (5, batch, 1, 1), minval=-1.0)
+        *draws, turn = jax.random.uniform(key, (5, batch, 1, 1), minval=-1.0)
+        angle = jnp.deg2rad(self.degrees) * turn
+        tall, wide, lower, right, cos, sin = _once((*draws, jnp.cos(angle), jnp.sin(angle)))
         down = (jnp.arange(height, dtype=jnp.float32)[None, :, None] - (height - 1) / 2) * (1 + self.zoom * tall)
         across = (jnp.arange(width, dtype=jnp.float32)[None, None] - (width - 1) / 2) * (1 + self.zoom * wide)
-        angle = jnp.deg2rad(self.degrees) * turn
-        rows = jnp.cos(angle) * down - jnp.sin(angle) * across + (height - 1) / 2 + self.shift * height * lower
-        columns = jnp.sin(angle) * down + jnp.cos(angle) * across + (width - 1) / 2 + self.shift * width * right
+        rows = cos * down - sin * across + (height - 1) / 2 + self.shift * height * lower
+        columns = sin * down + cos * across + (width - 1) / 2 + self.shift * width * right
         moved = _interpolate(images.reshape(batch, height, width, -1).astype(jnp.float32), rows, columns)
         if jnp.issubdtype(images.dtype, jnp.integer):
             moved = jnp.round(moved)
-        return moved.astype(images.dtype).reshape(images.shape)
+        return _once(moved.astype(images.dtype).reshape(images.shape))
 
 
 def _interpolate(images: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
@@ -44,8 +48,7 @@ def _interpolate(images: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.
     far, left = jnp.modf(jnp.clip(columns, 0, width - 2)[..., None])
     image = jnp.arange(batch).reshape(-1, 1, 1, 1)
     corner = (image * height + top.astype(int)) * width + left.astype(int)
-    # Without the barrier XLA works the whole transform out again for each of the four neighbours.
-    corner = jax.lax.optimization_barrier((corner * channels + jnp.arange(channels).reshape(1, 1, 1, -1)).ravel())
+    corner = _once((corner * channels + jnp.arange(channels).reshape(1, 1, 1, -1)).ravel())
 
     def neighbour(offset: int) -> jax.Array:
         pixels = padded.ravel().at[corner + offset * channels]

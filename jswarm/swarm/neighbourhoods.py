@@ -39,12 +39,17 @@ NEIGHBOURHOODS: dict[str, Callable[[jax.Array, State], Any] | None] = {
     "von_neumann": _von_neumann,
     "random": _random,
     "elite": _elite,
+    "centre": None,
 }
 
 
 def social_guides(neighbourhood: Any, key: jax.Array, state: State) -> jax.Array:
     """The best position among each particle's neighbours; one row if all share it."""
     if isinstance(neighbourhood, str):
+        if neighbourhood == "centre":
+            # When scores are noisy the fittest is mostly the luckiest; a mean keeps what every particle has learned.
+            weights = (len(state.positions) - state.scores.ranks()).astype(state.positions.dtype)
+            return (weights / weights.sum())[None] @ state.positions
         neighbourhood = NEIGHBOURHOODS[neighbourhood]
     if neighbourhood is None:
         return state.leader[None]

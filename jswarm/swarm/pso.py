@@ -28,7 +28,8 @@ class Swarm(Optimizer):
         social: c2, the pull to its neighbours' best.
         max_velocity: A speed limit for each coordinate: a number, a pytree, a schedule, or "auto" for a quarter of
             the starting range.
-        neighbourhood: "global", "ring", "von_neumann", "random", "elite" (one of the best fifth), an array with a
+        neighbourhood: "global", "ring", "von_neumann", "random", "elite" (one of the best fifth), "centre" (the
+            mean of the positions, weighted by rank; it suits `hybrid` on minibatches), an array with a
             row of neighbours' indices for each particle, or a function of (key, state) that returns one.
         learn_basis: Draw r1 and r2 along learned axes. "auto" does so in up to 128 dimensions.
         basis_rate: How quickly those axes forget.

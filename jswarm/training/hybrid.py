@@ -65,7 +65,8 @@ class Hybrid(Trainer):
         return Flock(flight=flight, moments=moments, others=others), record
 
     def variables(self, key: jax.Array, task: Task, state: Flock) -> Variables:
-        return self._search(task).variables(key, task, state.flight)
+        # The leader's running statistics serve until `finish` measures them afresh.
+        return {**state.flight.others, "params": state.flight.swarm.params}
 
     def finish(self, key: jax.Array, task: Task, variables: Variables) -> Variables:
         return self._search(task).finish(key, task, variables)

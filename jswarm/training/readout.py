@@ -1,0 +1,173 @@
+"""Training without backpropagation: a swarm searches the features, and least squares solves the output layer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jswarm.core.jaxprs import inline, interpret, trace
+from jswarm.core.loop import Record
+from jswarm.core.trees import is_traced
+from jswarm.models.layout import laid_out
+from jswarm.models.losses import class_targets, cross_entropy
+from jswarm.models.network import Variables
+from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.pso import pso
+from jswarm.training.ridge import Sums, left_out_error
+from jswarm.training.rows import Rows
+from jswarm.training.search import Flight, Search
+from jswarm.training.task import Task
+from jswarm.training.trainer import Trainer
+
+# The solve holds a few square matrices of this side: 1 GB each.
+MOST_FEATURES = 16_384
+_BLOCK_BYTES, _BLOCK_ROWS = 2**27, 2048
+
+
+class _Head(NamedTuple):
+    """What a model's output layer reads, and the places of its kernel and bias among the parameters."""
+
+    features: jax.Array
+    kernel: int
+    bias: int
+
+
+class Readout(Trainer):
+    """A step scores each particle's features on one batch; the output layer is solved on all rows at the end."""
+
+    swarm: Optimizer | None
+    dropout: Any
+
+    def start(self, key: jax.Array, task: Task, variables: Variables, steps: int) -> Flight | Variables:
+        head = _head(task.network.predict, variables, task.data.x[:1])
+        if task.frozen[head.kernel] or task.frozen[head.bias]:
+            raise ValueError("readout solves the output layer, so that layer cannot be frozen")
+        if (width := head.features.shape[1]) > MOST_FEATURES:
+            raise ValueError(f"the output layer reads {width:,} features, and readout solves at most {MOST_FEATURES:,}")
+        frozen = tuple(flag or place in (head.kernel, head.bias) for place, flag in enumerate(task.frozen))
+        if self.swarm is None or all(frozen):
+            return variables
+        return self._search.start(key, task.replace(frozen=frozen), variables, steps)
+
+    def step(self, key: jax.Array, task: Task, state: Flight | Variables) -> tuple[Any, Record]:
+        batch = task.batch(key, state.swarm.step if isinstance(state, Flight) else jnp.int32(0))
+
+        def error(variables: Variables, noise: jax.Array) -> jax.Array:
+            def forward(variables: Variables, x: jax.Array) -> jax.Array:
+                # A particle has no running statistics of its own, so BatchNorm must use the batch's.
+                if "batch_stats" in variables:
+                    return task.network.forward(variables, x, noise)[0]
+                return task.network.predict(variables, x)
+
+            features = _features(forward, variables, batch.x)
+            shares = batch.shares().astype(features.dtype)
+            return left_out_error(features, _targets(task, variables, batch), shares, self.dropout)
+
+        if not isinstance(state, Flight):
+            return state, {"loss": error(state, key), "evaluations": jnp.zeros((), jnp.int32)}
+        return self._search.move(key, task, state, error)
+
+    def variables(self, key: jax.Array, task: Task, state: Flight | Variables) -> Variables:
+        variables = self._search.variables(key, task, state) if isinstance(state, Flight) else state
+        return self._solved(task, variables, task.batch(key, jnp.int32(0)))
+
+    def finish(self, key: jax.Array, task: Task, variables: Variables) -> Variables:
+        return self._solved(task, task.calibrated(variables, key, batches=32), task.data)
+
+    def cost(self, state: Flight | Variables) -> Any:
+        return self._search.cost(state) if isinstance(state, Flight) else 0
+
+    def cost_range(self, task: Task) -> tuple[int, int]:
+        return (1, 1) if self.swarm is None else self._search.cost_range(task)
+
+    @property
+    def _search(self) -> Search:
+        assert self.swarm is not None
+        return Search(swarm=self.swarm, reach=1.0)
+
+    def _solved(self, task: Task, variables: Variables, rows: Rows) -> Variables:
+        block_rows = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // task.row_bytes))
+        # Evenly spaced, as the rows may be in order of class.
+        sample = jax.tree.map(lambda values: values[:: -(-len(rows) // min(block_rows, 512))], rows)
+        head = _head(task.network.predict, variables, sample.x)
+        features = _features(task.network.predict, variables, sample.x)
+        shift = features.mean(axis=0, keepdims=True)
+
+        def sums(block: Rows, _: Any) -> Sums:
+            shifted = _features(task.network.predict, variables, block.x) - shift
+            return Sums.of(shifted, _targets(task, variables, block), block.weights.astype(shift.dtype))
+
+        kernel, bias = rows.sum_blocks(sums, block_rows).solve(shift[0], self.dropout)
+        if _classifies(task):
+            # The outputs estimate 0 or 1. As logits they need a scale, which changes no prediction.
+            bias -= 0.5
+            outputs, scales = features @ kernel + bias[None], jnp.geomspace(1, 32, 16, dtype=bias.dtype)
+            scale = scales[jax.vmap(lambda scale: cross_entropy(scale * outputs, sample.y).mean())(scales).argmin()]
+            kernel, bias = scale * kernel, scale * bias
+        leaves, structure = jax.tree.flatten(variables["params"])
+        for place, solved in ((head.kernel, kernel), (head.bias, bias)):
+            leaves[place] = solved.astype(leaves[place].dtype)
+        return {**variables, "params": structure.unflatten(leaves)}
+
+
+def readout(swarm: Optimizer | None = None, *, dropout: Any = 0.003, search: bool = True) -> Readout:
+    """A trainer with no backpropagation, for any model that ends in a dense layer.
+
+    That layer is solved by least squares. The swarm searches the other weights, less any that are `frozen`, for the
+    least leave-one-out squared error on a batch; that error is the history's "loss". A validation loss on the way
+    is of a layer solved on one batch, so it is higher than the final one.
+
+    Args:
+        swarm: By default PSO with 10 particles.
+        dropout: The chance of dropping a feature, whose expected effect is the ridge term of the solve.
+        search: False leaves the other weights as they start, which is the control; one step is then enough.
+    """
+    if swarm is not None and not isinstance(swarm, Optimizer):
+        raise ValueError(f"readout takes a swarm, not {type(swarm).__name__}")
+    if not is_traced(dropout) and not 0 < dropout < 1:
+        raise ValueError(f"dropout must be above 0 and below 1, not {dropout}")
+    return Readout(swarm=(swarm or pso(10)) if search else None, dropout=dropout)
+
+
+def _classifies(task: Task) -> bool:
+    return task.loss != "mse" if isinstance(task.loss, str) else not jnp.issubdtype(task.data.y.dtype, jnp.floating)
+
+
+def _targets(task: Task, variables: Variables, rows: Rows) -> jax.Array:
+    shape = jax.eval_shape(task.network.predict, variables, rows.x)
+    outputs = jnp.zeros(shape.shape, jnp.promote_types(shape.dtype, jnp.float32))
+    return class_targets(outputs, rows.y) if _classifies(task) else rows.y.reshape(shape.shape).astype(outputs.dtype)
+
+
+def _features(forward: Callable[..., Any], variables: Variables, x: jax.Array) -> jax.Array:
+    features = laid_out(lambda *args: _head(forward, *args).features, len(x))(variables, x)
+    return features.astype(jnp.promote_types(features.dtype, jnp.float32))
+
+
+def _head(forward: Callable[..., Any], variables: Variables, x: jax.Array) -> _Head:
+    """Reads `features @ kernel + bias` off the end of the traced model, so that it needs no layer names."""
+    leaves = jax.tree.leaves(variables["params"])
+    program = inline(trace(lambda params: forward({**variables, "params": params}, x), variables["params"])[0])
+    body = program.jaxpr
+    makers = {id(result): equation for equation in body.eqns for result in equation.outvars}
+    places = {id(variable): place for place, variable in enumerate(body.invars)}
+
+    def source(variable: Any, *through: str) -> Any:
+        while id(variable) in makers and makers[id(variable)].primitive.name in ("convert_element_type", *through):
+            variable = makers[id(variable)].invars[0]
+        return variable
+
+    def operands(variable: Any, primitive: str) -> list[Any]:
+        maker = makers.get(id(source(variable)))
+        return maker.invars if maker is not None and maker.primitive.name == primitive else [None, None]
+
+    product, bias = operands(body.outvars[0], "add")
+    features, kernel = operands(product, "dot_general")
+    kernel, bias = source(kernel), source(bias, "reshape", "broadcast_in_dim")
+    read = [id(variable) for equation in body.eqns for variable in equation.invars]
+    own = all(id(variable) in places and read.count(id(variable)) == 1 for variable in (kernel, bias))
+    if not own or len(body.outvars) != 1 or kernel.aval.shape != (*features.aval.shape[1:], *bias.aval.shape):
+        raise ValueError("readout needs a model that ends in a dense layer with a bias, and gives one vector a row")
+    until_features = program.replace(jaxpr=body.replace(outvars=[features]))
+    return _Head(interpret(until_features, leaves)[0], places[id(kernel)], places[id(bias)])
