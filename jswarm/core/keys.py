@@ -17,7 +17,9 @@ def fast_key(key: jax.Array) -> jax.Array:
 
 def uniform_pair(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     """Two independent uniform arrays on (0, 1), cut from one 32-bit draw, as drawing dominates a large step."""
-    bits = jax.random.bits(key, shape, jnp.uint32)
+    # The narrower Philox is twice as quick, and its 32-bit key is enough for the numbers of one step.
+    narrow = jax.random.wrap_key_data(jax.random.key_data(key)[-1:], impl="philox2x32")
+    bits = jax.random.bits(narrow, shape, jnp.uint32)
     high, low = ((half.astype(jnp.int32).astype(dtype) + 0.5) / 2**16 for half in (bits >> 16, bits & 0xFFFF))
     return high, low
 

@@ -29,6 +29,7 @@ class Keyed:
 
     key: Hashable
     value: Any = dataclasses.field(compare=False)
+    digest: str | None = None
 
     @classmethod
     def of(cls, value: Any) -> "Keyed":
@@ -44,7 +45,8 @@ class Keyed:
         """Compared by the program `use(*args)`, which should exercise all that matters of `value`."""
         jaxpr, result = trace(use, *args)
         opaque: list[Hashable] = []
-        return cls((_describe(jaxpr, opaque), tuple(opaque), jax.tree.structure(result)), value)
+        digest = hashlib.sha256(_describe(jaxpr, opaque).encode()).hexdigest()
+        return cls((tuple(opaque), jax.tree.structure(result)), value, digest)
 
 
 class Traced(Struct):
@@ -62,7 +64,8 @@ class Traced(Struct):
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         body = jaxpr.jaxpr
         # The constants become arguments, so a cached program keeps no data alive.
-        bare = core.Jaxpr([], [*body.constvars, *body.invars], body.outvars, body.eqns, body.effects)
+        inputs, names = [*body.constvars, *body.invars], body.debug_info.with_unknown_names()
+        bare = core.Jaxpr([], inputs, body.outvars, body.eqns, body.effects, names)
         return cls(program=Keyed(_fingerprint(bare), bare), result=(structure, shapes), constants=list(jaxpr.consts))
 
     @property

@@ -104,4 +104,6 @@ def _product(equation: Any, rows: int, left: Any, right: Any) -> Any:
     weights = _transposed(right) if right_axes == (0,) else _plain(right)
     if len(weights) > min(_NARROW, rows) and not isinstance(left, _Flipped):
         return None
-    return _Flipped(small_product(weights, _transposed(left), equation.params["precision"]))
+    # Fused into the product, the transpose would be read with a stride, once for every unit of every particle.
+    columns = left.transpose if isinstance(left, _Flipped) else jax.lax.optimization_barrier(left.T)
+    return _Flipped(small_product(weights, columns, equation.params["precision"]))

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jswarm.core.compiling import call_compiled
+from jswarm.core.jaxprs import largest_array
 from jswarm.core.keys import fast_key
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
 from jswarm.core.struct import Struct, static
@@ -114,7 +116,10 @@ def minimize(
         positions=keep_positions,
     )
     if callback is None and checkpoint is None:
-        return _whole(search)
+        point_bytes = max(
+            largest_array(search.loss.program.value), 4 * sum(leaf.size for leaf in jax.tree.leaves(shapes))
+        )
+        return call_compiled(_whole, search, step_bytes=optimizer.particles * point_bytes)
     return _finish(run_in_parts(_start(search), functools.partial(_advance, search), search, callback, checkpoint))
 
 
@@ -164,7 +169,6 @@ def _finish(run: Run) -> Result:
     )
 
 
-@jax.jit
 def _whole(search: _Search) -> Result:
     run = _start(search)
     return _finish(_advance(search, run, search.steps))

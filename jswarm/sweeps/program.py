@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jswarm.core.compiling import ONE_THREAD
 from jswarm.core.tracing import Traced
 
 # Past this many runs a device is already busy, and a lost call would cost more than it saves.
@@ -55,11 +56,16 @@ def describe_environment(device: Any) -> dict[str, str]:
     return {**list_versions(), **hardware}
 
 
-def fit_width(wanted: int, bytes_needed: Callable[[int], int], bytes_free: int) -> int:
+def accelerator_memory(device: Any) -> float | None:
+    """The bytes that a device can hold: infinite if its allocator does not say, and None for a CPU."""
+    return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def fit_width(wanted: int, bytes_needed: Callable[[int], int], bytes_free: float) -> int:
     """A width of at most `wanted` that fits in memory. Each try costs a compilation, so it shrinks in proportion."""
     width = wanted
     while width > 1 and (needed := bytes_needed(width)) > bytes_free:
-        width = max(1, width * bytes_free // needed)
+        width = max(1, int(width * bytes_free / needed))
     return width
 
 
@@ -106,11 +112,12 @@ class Program:
 
     def _choose_width(self, runs: int) -> int:
         # One run fits a core's cache, and a wide vmap does not: a CPU gets its breadth from threads.
-        if self._devices[0].platform == "cpu":
+        if (memory := accelerator_memory(self._devices[0])) is None:
             return 1
-        wanted = min(math.ceil(runs / len(self._devices)), WIDEST)
-        memory = self._devices[0].memory_stats()
-        return fit_width(wanted, self._bytes_needed, int(USABLE_MEMORY * memory["bytes_limit"]))
+        # Calls of equal size: 1,025 runs are two of 513, and not two of 1,024.
+        share = math.ceil(runs / len(self._devices))
+        wanted = math.ceil(share / math.ceil(share / WIDEST))
+        return fit_width(wanted, self._bytes_needed, USABLE_MEMORY * memory)
 
     def _bytes_needed(self, width: int) -> int:
         memory = self._compile(width).memory_analysis()
@@ -141,4 +148,5 @@ def _compile(
         on_devices = jax.shard_map(sweep_runs, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False)
     constants = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in constant_types]
     rows = [jax.ShapeDtypeStruct((width * len(devices), *shape), dtype) for shape, dtype in row_types]
-    return jax.jit(on_devices, in_shardings=(shared, split)).lower(constants, rows).compile()
+    lowered = jax.jit(on_devices, in_shardings=(shared, split)).lower(constants, rows)
+    return lowered.compile(ONE_THREAD if devices[0].platform == "cpu" else None)

@@ -33,6 +33,13 @@ class Job(Struct):
     validation: Rows | None
     shapes: Keyed = static()
 
+    @property
+    def step_bytes(self) -> int:
+        """Roughly the largest array of one step."""
+        task, particles = self.task, getattr(getattr(self.trainer, "swarm", None), "particles", 1)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(self.shapes.value))
+        return particles * max(4 * weights, (task.batch_size or len(task.data)) * task.row_bytes)
+
     def begin(self, steps: int) -> tuple["Job", Any, jax.Array]:
         """The job with its own key for batches, the trainer's first state, and a key for the loop."""
         init_key, start_key, batch_key, loop_key = jax.random.split(fast_key(self.task.key), 4)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jswarm.core.compiling import call_compiled
 from jswarm.core.lanes import repeat_while, when
 from jswarm.core.loop import Record, Run, Stopping, advance
 from jswarm.core.struct import Struct, static
@@ -146,7 +147,6 @@ def _step(job: Job, task: Task, key: jax.Array, state: Any) -> tuple[Any, Record
     return job.trainer.step(key, task, state)
 
 
-@jax.jit
 def _walk(loop: _Loop) -> tuple[Stage, jax.Array, jax.Array, Run]:
     job, trained, key = loop.job.begin(loop.recipe.steps)
     loop, masks, zero = loop.replace(job=job), loop.structure.all_kept(), jnp.int32(0)
@@ -208,9 +208,8 @@ def prune_path(
     )
     sample = _sample(job.task.data)
     structure = _analysed(network, job.shapes, jax.ShapeDtypeStruct(sample.shape, sample.dtype))
-    stages, cuts, chosen, run = _walk(
-        _Loop(job=job, recipe=recipe.replace(loss=None), structure=structure, sample=sample)
-    )
+    loop = _Loop(job=job, recipe=recipe.replace(loss=None), structure=structure, sample=sample)
+    stages, cuts, chosen, run = call_compiled(_walk, loop, step_bytes=job.step_bytes)
     return Path(
         network=network, sample=sample, stages=stages, cuts=cuts, chosen=chosen, history=run.history, steps=run.taken
     )

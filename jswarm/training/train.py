@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jswarm.core.compiling import call_compiled
 from jswarm.core.lanes import when
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
 from jswarm.core.struct import Struct, static
@@ -126,7 +127,7 @@ def train(
     stopping = Stopping(target=target, patience=patience, evaluations=evaluations)
     training = _Training(job=job, stopping=stopping, steps=steps, validate_every=every)
     if callback is None and checkpoint is None:
-        return _whole(training)
+        return call_compiled(_whole, training, step_bytes=job.step_bytes)
     training = jax.device_put(training)
     run = run_in_parts(_start(training), functools.partial(_advance, training), training, callback, checkpoint)
     return _finish(training, run)
@@ -187,6 +188,5 @@ def _finish(training: _Training, run: Run) -> Fit:
     return Fit(variables=variables, loss=loss, history=history, steps=run.taken, evaluations=history["evaluations"][-1])
 
 
-@jax.jit
 def _whole(training: _Training) -> Fit:
     return _finish(training, _advance(training, _start(training), training.steps))
