@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from jswarm.data.problem import pose
 from jswarm.data.tables import open_table
 from jswarm.swarm.mutations import Mutations
 from jswarm.sweeps.settings import expand_grid
+from jswarm.training.recipe import PRESETS, Recipe, named_trainer
 
 DEFAULT_REPORT = {"value": "score", "better": "higher", "within": ["data", "target", "task"]}
 
@@ -31,8 +31,9 @@ _GRADIENT_SETTINGS = {"adam": ["learning_rate", "b1", "b2"], "sgd": ["learning_r
 _TRAINERS = (*_SWARMS, *_GRADIENTS, "hybrid")
 _TRAINING = ("steps", "evaluations", "loss", "batch_size", "weight_decay", "patience")
 _DATA = ("data", "target", "task")
-_COMMON = (*_DATA, "trainer", "hidden", "activation", *_TRAINING)
-_TEXT = (*_DATA, "trainer", "activation", "loss", "walls", "neighbourhood", "toward")
+_PRUNING = (*(field.name for field in dataclasses.fields(Recipe)), "batch_size")  # type: ignore[arg-type]
+_COMMON = (*_DATA, "trainer", "hidden", "activation", "prune")
+_TEXT = (*_DATA, "trainer", "activation", "loss", "walls", "neighbourhood", "toward", "prune", "criterion", "pick")
 
 
 def prepare_training(study: Study, folder: Path) -> Callable[..., dict[str, Any]]:
@@ -52,6 +53,15 @@ def _source(settings: Mapping[str, Any]) -> tuple[Any, ...]:
     return tuple(str(settings[name]) if name in settings else None for name in _DATA)
 
 
+def _preset(settings: Mapping[str, Any]) -> str | None:
+    prune = settings.get("prune", False)
+    if isinstance(prune, bool):
+        return "default" if prune else None
+    if prune not in PRESETS:
+        raise ValueError(f"prune is true, false or a preset ({', '.join(PRESETS)}), not {prune!r}")
+    return prune
+
+
 def _settings_of(trainer: str) -> list[str]:
     if trainer in _GRADIENTS:
         return _GRADIENT_SETTINGS[trainer]
@@ -65,8 +75,11 @@ def _settings_of(trainer: str) -> list[str]:
 def _check(settings: Mapping[str, Any]) -> None:
     trainer = settings.get("trainer", "smpso")
     refuse_unknown([trainer], _TRAINERS, "the list of trainers")
-    own = [*_COMMON, *_settings_of(trainer)]
+    preset = _preset(settings)
+    own = [*_COMMON, *(_PRUNING if preset else _TRAINING), *_settings_of(trainer)]
     for name, value in settings.items():
+        if name not in own and name in (*_PRUNING, *_TRAINING):
+            raise ValueError(f"{name!r} applies only {'without' if preset else 'with'} prune = true")
         if name not in own and any(name in _settings_of(other) for other in _TRAINERS):
             raise ValueError(f"{trainer} has no {name!r}; give each trainer its own settings under [[methods]]")
         refuse_unknown([name], own, f"training with {trainer}")
@@ -96,14 +109,17 @@ def _read(folder: Path, data: str, target: str | None, task: str | None) -> tupl
     return x.astype(np.float32), problem.target.learn(problem.y).encode(problem.y)
 
 
-def _make_optimizer(trainer: str, settings: dict[str, Any]) -> Any:
+def _make_optimizer(trainer: str, preset: str | None, settings: dict[str, Any]) -> Any:
+    if preset and trainer in ("pso", "smpso"):
+        return named_trainer(trainer, preset, **settings)
     if trainer in _SWARMS:
         return getattr(jswarm, trainer)(**settings)
     rate = settings.pop("learning_rate", 0.01)
     if trainer in _GRADIENTS:
         return _GRADIENTS[trainer](rate, **settings)
-    updates = settings.pop("updates", inspect.signature(jswarm.hybrid).parameters["updates"].default)
-    return jswarm.hybrid(dataclasses.replace(jswarm.hybrid().swarm, **settings), optax.adam(rate), updates)
+    usual = jswarm.hybrid()
+    updates = settings.pop("updates", usual.updates)
+    return jswarm.hybrid(dataclasses.replace(usual.swarm, **settings), optax.adam(rate), updates)
 
 
 def _run(sets: Mapping[tuple, tuple[np.ndarray, np.ndarray]], key: jax.Array, **given: Any) -> dict[str, Any]:
@@ -116,21 +132,29 @@ def _run(sets: Mapping[tuple, tuple[np.ndarray, np.ndarray]], key: jax.Array, **
 
     trainer, classifies = settings.get("trainer", "smpso"), y.dtype.kind == "i"
     model = jswarm.MLP(outputs=int(y.max()) + 1 if classifies else 1, **pick("hidden", "activation"))
-    optimizer = _make_optimizer(trainer, pick(*_settings_of(trainer)))
+    preset = _preset(given)
+    optimizer = _make_optimizer(trainer, preset, pick(*_settings_of(trainer)))
     split_key, train_key = jax.random.split(key)
     training, (x_test, y_test) = jswarm.split(split_key, x, y)
-    fit = jswarm.train(model, training, train_key, optimizer=optimizer, **pick(*_TRAINING))
-    outputs = model.apply(fit.variables, x_test)
-    accuracy_or_r2 = (
-        jnp.mean(outputs.argmax(-1) == y_test)
-        if classifies
-        else 1 - jnp.mean((outputs - y_test) ** 2) / jnp.var(y_test)
-    )
+    if preset:
+        options = pick(*_PRUNING)
+        path = jswarm.prune_path(model, training, train_key, optimizer=optimizer, preset=preset, **options)
+        stage, history = path.stage(), path.history
+        variables, loss, units, parameters = stage.variables, stage.loss, stage.widths.sum(), stage.parameters
+        # A layer of one unit cannot be cut, so the path does not count it.
+        units += model.hidden.count(1)
+    else:
+        fit = jswarm.train(model, training, train_key, optimizer=optimizer, **pick(*_TRAINING))
+        variables, loss, history, units = fit.variables, fit.loss, fit.history, sum(model.hidden)
+        parameters = sum(leaf.size for leaf in jax.tree.leaves(variables))
+    outputs = model.apply(variables, x_test)
+    error = jnp.mean(outputs.argmax(-1) != y_test) if classifies else jnp.mean((outputs - y_test) ** 2) / y_test.var()
     return {
-        "score": accuracy_or_r2,
-        "training_loss": fit.loss,
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(fit.variables)),
-        "evaluations_used": fit.evaluations,
-        "loss_curve": fit.history["loss"],
-        "evaluation_curve": fit.history["evaluations"],
+        "score": 1 - error,
+        "training_loss": loss,
+        "units": units,
+        "parameters": parameters,
+        "evaluations_used": history["evaluations"][-1],
+        "loss_curve": history["loss"],
+        "evaluation_curve": history["evaluations"],
     }

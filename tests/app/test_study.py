@@ -79,6 +79,8 @@ def test_the_built_in_study_learns_from_a_table(sweep, tmp_path):
         ('[grid]\ndata = "iris"\ninertia = "0.5"', "without quotes"),
         ('[grid]\ndata = "iris"\nbounds = [-1, 1]', "[[-1, 1]]"),
         ('[grid]\ndata = "iris"\n[ablation]\nspeed = { max_velocty = "none" }', "did you mean 'max_velocity'"),
+        ('[grid]\ndata = "iris"\nmerge_above = 0.9', "only with prune"),
+        ('[grid]\ndata = "iris"\nprune = "yes"', "prune is true, false or a preset"),
         ('[grid]\ndata = "irs"', "is not a file"),
         ("[grid]\nsteps = 3", "needs data"),
         ('[methods]\ntrainer = "pso"', "[[methods]]"),

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import jswarm
+from jswarm.sweeps import program
 from jswarm.sweeps.program import fit_width
 
 
@@ -114,6 +115,17 @@ def test_map_runs_equals_vmap_on_pytrees_with_keys():
     assert (seen[0], seen[-1]) == ((0, 9), (9, 9))
     with pytest.raises(ValueError, match="one row per run"):
         jswarm.map_runs(run, {**inputs, "x": np.zeros((8, 2))})
+
+
+def test_an_accelerator_gets_as_many_runs_as_its_memory_holds(monkeypatch):
+    def width_for(memory, runs):
+        monkeypatch.setattr(program, "accelerator_memory", lambda device: memory)
+        table = jswarm.sweep(lambda key: jnp.full(1000, 0.5), runs, devices=jax.local_devices()[:1])
+        return table.attrs["environments"][0]["width"]
+
+    assert width_for(1e9, runs=1025) == 513
+    # A run's result alone takes 4,000 bytes.
+    assert 10 <= width_for(100_000, runs=100) <= 15
 
 
 def test_the_width_shrinks_until_it_fits():

@@ -1,0 +1,55 @@
+"""SMPSO-CPA with each of its parts off, and with other thresholds."""
+
+import dataclasses
+import math
+
+import jswarm
+from experiments.paper_a.setting import IMAGES, PAPER, PROBLEMS, paper_swarm, run_loop, saved, show
+from jswarm.app.figures import new_figure
+
+# Real-valued settings are given here, so that the runs that only change them share a compilation.
+WHOLE = {
+    "personal_limit": 10.0,
+    "global_limit": 20.0,
+    "max_velocity": paper_swarm().max_velocity,
+    "merge_above": PAPER.merge_above,
+    "fold_below": PAPER.fold_below,
+}
+PARTS = {
+    "halving of weak particles": {"halve": False},
+    "personal mutation (eq. 3)": {"personal_limit": math.inf},
+    "global mutation (eq. 4)": {"global_limit": math.inf},
+    "stage gate": {"early": None},
+    "counter restart": {"reset_counters": False},
+    "speed limit": {"max_velocity": math.inf},
+    "freedom from walls at 1": {"bounds": [(-1.0, 1.0)]},
+    "sign of the correlation": {"absolute": True},
+    "merging (h1)": {"merge_above": 2.0},
+    "folding (h2)": {"fold_below": 0.0},
+    "compensation (eq. 8 to 10)": {"compensate": False},
+}
+THRESHOLDS = {"merge_above": [0.5, 0.7, 0.9, 0.99], "fold_below": [0.01, 1.0, 5.0, 10.0]}
+
+
+def run(key, data, **settings):
+    names = {field.name for field in dataclasses.fields(PAPER)}
+    swarm = paper_swarm(**{name: value for name, value in settings.items() if name not in names})
+    return run_loop(key, PROBLEMS[data], swarm, **{name: settings[name] for name in names & settings.keys()})[1]
+
+
+def main(splits):
+    ablation = saved(jswarm.ablate, "ablation", run, PARTS, splits["Iris"], {"data": "Iris", **WHOLE})
+    table = ablation.runs.groupby("without", sort=False)[["reached_e1", "units", "accuracy"]].mean().reset_index()
+    for value, better in (("units", "lower"), ("accuracy", "higher")):
+        effects = ablation.effects(value, better=better).set_index("without")
+        for end in ("", "_low", "_high"):
+            table[f"change in {value}{end}"] = table["without"].map(effects[f"difference{end}"])
+        table[f"p, {value}"] = table["without"].map(effects["p_holm"])
+    show("Iris: SMPSO-CPA without each part", table)
+
+    runs = saved(jswarm.sweep, "thresholds", run, min(splits["Iris"], 30), {"data": "Iris", **WHOLE, **THRESHOLDS})
+    runs = runs.rename(columns={"merge_above": "h1", "fold_below": "h2"})
+    figure = new_figure(9.6, 3.4)
+    for axes, value in zip(figure.subplots(1, 2), ("units", "accuracy"), strict=True):
+        jswarm.plot_heatmap(runs, value, x="h1", y="h2", axes=axes)
+    figure.savefig(IMAGES / "paper-a-thresholds.png", dpi=90)

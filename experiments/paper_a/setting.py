@@ -1,0 +1,71 @@
+"""The paper's two problems, and one run of its loop."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import jswarm
+from jswarm.app.terminal import progress_bar
+from jswarm.training.recipe import PRESETS, named_trainer
+
+ROOT = Path(__file__).parents[2]
+RUNS = ROOT / "experiments" / "runs" / "paper_a"
+IMAGES = ROOT / "docs" / "images"
+PAPER = PRESETS["paper"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    model: jswarm.MLP
+    steps: int
+
+    def split(self, key):
+        """The training part, the test part, and a key for the run."""
+        split_key, run_key = jax.random.split(key)
+        return *jswarm.split(split_key, *jswarm.load_dataset(self.name)), run_key
+
+    def accuracy(self, variables, part):
+        outputs = self.model.apply(variables, part[0])
+        return 100 * jnp.mean((outputs[:, 0] > 0 if outputs.shape[1] == 1 else outputs.argmax(axis=1)) == part[1])
+
+    def scores(self, variables, units, training, test):
+        accuracy, fitted = self.accuracy(variables, test), self.accuracy(variables, training)
+        return {"units": units, "accuracy": accuracy, "training_accuracy": fitted, "gap": fitted - accuracy}
+
+
+PROBLEMS = {
+    "Iris": Problem("iris", jswarm.MLP(hidden=(8,), outputs=3), steps=2000),
+    "Wisconsin": Problem("wisconsin", jswarm.MLP(hidden=(12,), outputs=1), steps=4000),
+}
+
+
+def run_loop(key, problem, optimizer, **recipe):
+    """Correlation pruning as the preset has it, apart from the changes in `recipe`."""
+    training, test, key = problem.split(key)
+    settings = {"preset": "paper", "steps": problem.steps, **recipe}
+    path = jswarm.prune_path(problem.model, training, key, optimizer=optimizer, **settings)
+    return path, {
+        **problem.scores(path.variables, path.widths[0], training, test),
+        "error": path.stage().loss,
+        "reached_e1": 100.0 * (path.history["loss"].min() < PAPER.cut_below),
+        "evaluations": path.history["evaluations"][-1],
+    }
+
+
+def paper_swarm(name="smpso", **changes):
+    return named_trainer(name, "paper", **changes)
+
+
+def saved(runner, name, function, *arguments, **options):
+    """`runner`, which is `jswarm.sweep` or `jswarm.ablate`, resuming from this experiment's folder."""
+    with progress_bar(name, 100) as show:
+        return runner(
+            function, *arguments, out=RUNS / name, progress=lambda done, total: show(100 * done // total), **options
+        )
+
+
+def show(title, frame):
+    print(f"{title}\n\n{jswarm.to_markdown(frame)}", flush=True)
