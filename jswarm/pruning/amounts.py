@@ -59,7 +59,9 @@ def asked_widths(structure: Structure, widths: Any, free: Collection[int]) -> li
     """A width for every group, from widths by name, in order, or one for all."""
     full = structure.widths
     if isinstance(widths, Mapping):
-        pairs = [(group, width) for name, width in widths.items() for group in _cuttable(structure, name, free)]
+        pairs = [(group, width) for name, width in widths.items() for group in cuttable_groups(structure, name)]
+        if skipped := [structure.groups[group].name for group, _ in pairs if group not in free]:
+            raise ValueError(f"{skipped[0]} is given a width, but skip leaves its units whole")
     elif np.ndim(widths) == 0:
         require_count("widths", widths)
         pairs = [(group, min(widths, full[group])) for group in free]
@@ -79,11 +81,10 @@ def asked_widths(structure: Structure, widths: Any, free: Collection[int]) -> li
     return [int(asked.get(number, width)) for number, width in enumerate(full)]
 
 
-def _cuttable(structure: Structure, name: str, free: Collection[int]) -> list[int]:
+def cuttable_groups(structure: Structure, name: str) -> list[int]:
+    """As `find_groups`, but a layer that must stay whole is an error that says why."""
     groups = find_groups(structure, name)
     if not groups:
         reasons = (layer.reason for layer in structure.layers if layer.name == name)
         raise ValueError(f"{name} cannot be cut: {next(reasons, 'all of its layers must stay whole')}")
-    if not set(groups) & set(free):
-        raise ValueError(f"{name} has a width, but skip leaves its units whole")
     return groups

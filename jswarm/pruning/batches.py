@@ -30,7 +30,7 @@ class Batches:
     @classmethod
     def of(cls, x: Any) -> "Batches":
         """From an array (or a dict or tuple of arrays), or from batches: a list, a loader, a function, a generator."""
-        if hasattr(x, "__array__") or isinstance(x, Mapping | tuple) or is_traced(x):
+        if hasattr(x, "__array__") or isinstance(x, Mapping | tuple):
             return cls._checked([_as_arrays(x)].copy)
         if isinstance(x, Iterator):
             return cls._checked(_sample(map(_as_arrays, x)).copy)
@@ -84,7 +84,7 @@ class Batches:
 
 def _as_arrays(batch: Any) -> Any:
     if is_traced(batch):
-        raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use pruning.cut.cut")
+        raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use prune_path")
     batch = jax.tree.map(np.asarray, batch, is_leaf=lambda node: isinstance(node, list))
     leaves = jax.tree.leaves(batch)
     if not leaves or len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:

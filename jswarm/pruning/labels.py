@@ -32,6 +32,11 @@ class Label:
         for part in root.parts:
             yield from part.atoms()
 
+    def runs(self) -> list["Label"]:
+        """The terms of a sum, however it is nested."""
+        root = self.root
+        return [run for part in root.parts for run in part.runs()] if root.kind == "sum" else [root]
+
 
 def combine(kind: Kind, parts: Sequence[Label]) -> Label:
     """The axis made by flattening `parts` ("product") or by joining them end to end ("sum")."""
@@ -71,9 +76,9 @@ class Labels:
             second._parent = first
         elif first.kind == second.kind == "product":
             self.align(first.parts, second.parts)
-        elif first.kind == second.kind == "sum":
-            for part, end in zip(first.parts, accumulate(part.size for part in first.parts), strict=True):
-                self.tie(part, self.segment(second, end - part.size, end))
+        elif [run.size for run in first.runs()] == [run.size for run in second.runs()] and first.kind == second.kind:
+            for one, other in zip(first.runs(), second.runs(), strict=True):
+                self.tie(one, other)
         else:
             self.lock([first, second], MIXED)
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import flax.errors
 import jax
 import numpy as np
 
@@ -15,6 +16,7 @@ from jswarm.pruning.batches import Batches
 from jswarm.pruning.budget import Allocation
 from jswarm.pruning.criteria import check_criterion
 from jswarm.pruning.cut import ANY_PAIR, Cutter
+from jswarm.pruning.flow import by_path
 from jswarm.pruning.shrink import Pruned, output_error, shrunk
 from jswarm.pruning.streaming import measure_batches, output_metrics, removal_curves, solve_on_host
 from jswarm.pruning.structure import Masks, Structure, analyse
@@ -123,7 +125,16 @@ def prepare(
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise ValueError("variables must be a dict of all the model's collections, such as {'params': ...}")
     if is_traced(variables):
-        raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use pruning.cut.cut")
+        raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use prune_path")
     variables, batches = jax.device_put(variables), Batches.of(x)
-    structure = analyse(network, variables, batches.example)
+    for path, leaf in by_path(variables).items():
+        if jax.dtypes.issubdtype(leaf.dtype, np.floating) and np.isnan(leaf).any():
+            raise ValueError(f"{path} holds NaN, so the model cannot be pruned")
+    try:
+        structure = analyse(network, variables, batches.example)
+    except (flax.errors.FlaxError, TypeError, AttributeError) as error:
+        shapes = jax.tree.map(lambda leaf: str(leaf.shape[1:]), batches.example)
+        raise ValueError(
+            f"the model does not run on x (inputs without labels; a row here is {shapes}): {error}"
+        ) from error
     return structure, variables, batches.sized_for(structure.largest)

@@ -38,7 +38,10 @@ def crosses(equation: core.JaxprEqn, what: str) -> str:
 
 
 def unknown(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> list[Axes]:
-    reason = crosses(equation, f"the operation {equation.primitive.name!r}")
+    name = equation.primitive.name
+    if name in CUSTOM_RULES:
+        name = equation.params["call_jaxpr"].jaxpr.debug_info.func_name.strip("_")
+    reason = crosses(equation, f"the operation {name!r}")
     labels.lock([label for axes in operands for label in axes], reason)
     return [tuple(labels.locked(size, reason) for size in shape) for shape in shapes(equation)]
 

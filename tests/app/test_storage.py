@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jswarm
+from jswarm.pruning.shrink import shrink
+from tests.pruning.zoo import filled, rows
+
+ROOT = Path(__file__).parents[2]
+X = rows(4, 3)
+MODEL = jswarm.MLP(hidden=(5,), outputs=2, activation=jnp.tanh)
+VARIABLES = filled(MODEL, X)
+
+
+class Mine(nn.Module):
+    width: int = 4
+    activation: object = nn.relu
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(1, name="out")(self.activation(nn.Dense(self.width, name="hidden")(x)))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "new folder" / "model.safetensors"
+
+
+def test_a_built_in_model_comes_back_whole(path):
+    variables = jax.tree.map(lambda leaf: np.asfortranarray(leaf.astype(jnp.bfloat16)), VARIABLES)
+    jswarm.save(path, MODEL, variables, {"labels": ["é", "b"]})
+    model, loaded, metadata = jswarm.load(path)
+    assert (model, metadata) == (MODEL, {"labels": ["é", "b"]})
+    assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and np.array_equal(a, b), variables, loaded))
+
+
+def test_a_pruned_model_runs_in_a_new_process_given_its_class(path):
+    small = shrink(Mine(6, nn.tanh), filled(Mine(6), X), (np.arange(6) % 2 == 0,), X)
+    jswarm.save(path, small.model, small.variables)
+    code = (
+        "import sys, jax, jswarm; from tests.app.test_storage import Mine, X;"
+        "model, variables, _ = jswarm.load(sys.argv[1], Mine); print(jax.jit(model.apply)(variables, X).tolist())"
+    )
+    printed = subprocess.run([sys.executable, "-c", code, path], cwd=ROOT, capture_output=True, check=True).stdout
+    np.testing.assert_allclose(json.loads(printed), Mine(3, nn.tanh).apply(small.variables, X), atol=1e-6)
+
+
+def test_version_1_opens():
+    model, variables, metadata = jswarm.load(ROOT / "tests/formats/model-1.safetensors", Mine)
+    assert metadata == {"note": "relu(x0) + 2 relu(x2) + 0.5"}
+    assert jax.jit(model.apply)(variables, np.array([[1.0, 9.0, 3.0]])).item() == 7.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "pass it as model="),
+        ({"model": Mine(5)}, "width=4, not 5"),
+        ({"model": MODEL}, "holds a Mine, not a MLP"),
+        ({"model": Mine(5), "example": X}, "was cut from shape"),
+    ],
+)
+def test_the_wrong_model_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jswarm.load(ROOT / "tests/formats/model-1.safetensors", **options)
+
+
+def test_an_activation_of_the_users_own_must_be_given_again(path):
+    model = MODEL.clone(activation=lambda x: x * x)
+    jswarm.save(path, model, VARIABLES)
+    with pytest.raises(ValueError, match="'activation' could not be stored"):
+        jswarm.load(path)
+    assert jswarm.load(path, model).model is model
+
+
+def test_a_failed_save_keeps_the_earlier_file(path):
+    jswarm.save(path, MODEL, VARIABLES, 1)
+    with pytest.raises(ValueError, match="the model needs"):
+        jswarm.save(path, MODEL.clone(hidden=(4,)), VARIABLES)
+    with pytest.raises(ValueError, match="JSON"):
+        jswarm.save(path, MODEL, VARIABLES, object())
+    assert jswarm.load(path).metadata == 1
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-5], "not a whole model file"),
+        (lambda data: b"", "not a whole model file"),
+        (lambda data: safetensors.numpy.save({"a": X}), "not a whole model file"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
+        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "format version 2"),
+        (lambda data: data.replace(b"[5]", b"[6]").replace(b'"shape":[6]', b'"shape":[5]'), "the model needs"),
+        (lambda data: data.replace(b"tanh", b"load"), "could not be stored"),
+    ],
+)
+def test_a_damaged_file_is_refused(path, damage, message):
+    jswarm.save(path, MODEL, VARIABLES)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        jswarm.load(path)
+
+
+def test_a_missing_file_is_named(path):
+    with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
+        jswarm.load(path)
