@@ -14,6 +14,7 @@ import typer
 
 from jswarm.app import compilation_cache
 from jswarm.app.check_command import check
+from jswarm.app.export_command import export
 from jswarm.app.fit_command import fit
 from jswarm.app.predict_command import predict
 from jswarm.app.sweep_command import sweep
@@ -24,6 +25,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 # Commands, in the order that --help lists them: app.command()(function)
 app.command()(fit)
 app.command()(predict)
+app.command()(export)
 app.command()(sweep)
 app.command()(check)
 

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from jswarm.app import run_folder
-from jswarm.app.fit_options import FitOptions, ReadOptions, TableOptions
+from jswarm.app.fit_options import FitOptions, ImageOptions, ReadOptions, TableOptions
 from jswarm.app.terminal import note, printable
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".data", ".xlsx", ".parquet", ".gz"}
@@ -48,6 +48,14 @@ def fit(
     decimal: Decimal = None,
     missing: Missing = None,
     sheet: Sheet = None,
+    epochs: Annotated[float | None, Option(help="Images: passes over the training images.")] = None,
+    stop_at: Annotated[float | None, Option(help="Images: stop when the training loss is this low.")] = None,
+    dropout: Annotated[str | None, Option(help="Images: fixed, adaptive or none.")] = None,
+    prune: Annotated[float | None, Option(help="Images: keep this share of the multiply-adds, and train on.")] = None,
+    checkpoint: Annotated[Path | None, Option(help="Images: a folder to save progress in, and resume from.")] = None,
+    size: Annotated[int | None, Option(min=1, help="Images: the longer side that they are resized to.")] = None,
+    classes: Annotated[str | None, Option(help="hcl2000: a number of characters, or the characters.")] = None,
+    writers: Annotated[str | None, Option(help="hcl2000: a number of writers, or a range such as 1-50.")] = None,
 ) -> None:
     """Train a network, prune it, and score it on held-out data."""
     options = FitOptions(
@@ -64,7 +72,19 @@ def fit(
     for_tables = TableOptions(
         target=target, task=task, metric=metric, hidden=hidden, ignore=ignore or [], keep=keep or [], reading=reading
     )
+    for_images = ImageOptions(
+        epochs=epochs,
+        stop_at=stop_at,
+        dropout=dropout,
+        prune=prune,
+        checkpoint=checkpoint,
+        size=size,
+        classes=classes,
+        writers=writers,
+    )
     table = _find_table(source, data_dir)
+    if table is not None and for_images != ImageOptions():
+        raise ValueError(f"{source!r} is a table, but options for images were given")
     if table is None and for_tables != TableOptions():
         raise ValueError(f"{source!r} is not iris, wisconsin or a table file, but options for tables were given")
     kind = "images" if table is None else "table"
@@ -72,7 +92,7 @@ def fit(
         if table is None:
             from jswarm.app.image_fit import fit_images
 
-            report = fit_images(options, staging)
+            report = fit_images(options, for_images, staging)
         else:
             from jswarm.app.table_fit import fit_table
 
@@ -90,7 +110,7 @@ def _find_table(source: str, data_dir: Path | None) -> Path | None:
 
     places = [Path(source), *([data_dir / source] if data_dir else [])]
     for place in places:
-        if place.exists() and not place.is_dir() and place.suffix.lower() != ".npz":
+        if place.exists() and not place.is_dir():
             return place
     if places[0].suffix.lower() in _TABLE_SUFFIXES and not any(place.exists() for place in places):
         raise FileNotFoundError(f"there is no file {source!r}")

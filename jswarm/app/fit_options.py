@@ -43,6 +43,20 @@ class TableOptions:
     reading: ReadOptions = ReadOptions()
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """The options that only images have."""
+
+    epochs: float | None = None
+    stop_at: float | None = None
+    dropout: str | None = None
+    prune: float | None = None
+    checkpoint: Path | None = None
+    size: int | None = None
+    classes: str | None = None
+    writers: str | None = None
+
+
 @dataclass(frozen=True)
 class FitReport:
     """A finished fit: the object that `--json` prints, and the lines that are printed otherwise."""

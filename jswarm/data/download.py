@@ -2,9 +2,10 @@
 
 import hashlib
 import http.client
-import tempfile
 import urllib.request
 from pathlib import Path
+
+from jswarm.core.files import write_whole
 
 _TIMEOUT_SECONDS = 30
 
@@ -18,8 +19,4 @@ def download(url: str, path: Path, *, size: int, sha256: str) -> None:
         raise OSError(f"could not download {url} ({getattr(error, 'reason', error)})") from error
     if hashlib.sha256(content).hexdigest() != sha256:
         raise OSError(f"the download of {url} does not match its checksum")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        whole = Path(scratch) / path.name
-        whole.write_bytes(content)
-        whole.replace(path)
+    write_whole(path, content)

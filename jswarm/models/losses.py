@@ -15,6 +15,11 @@ def cross_entropy(outputs: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.log(jnp.exp(shifted).sum(axis=-1)) - (targets * shifted).sum(axis=-1)
 
 
+def smoothed_cross_entropy(outputs: jax.Array, y: jax.Array) -> jax.Array:
+    """Cross-entropy with a tenth of each label shared among all classes, which curbs overconfidence."""
+    return cross_entropy(outputs, 0.9 * class_targets(outputs, y) + 0.1 / max(outputs.shape[-1], 2))
+
+
 def sigmoid_mse(outputs: jax.Array, y: jax.Array) -> jax.Array:
     """Half the summed squared error of sigmoid outputs: E of Tu, Zhan and Han."""
     return jnp.square(jax.nn.sigmoid(outputs) - class_targets(outputs, y)).sum(axis=-1) / 2
@@ -41,7 +46,7 @@ def mse(outputs: jax.Array, y: jax.Array) -> jax.Array:
 
 
 LOSSES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    loss.__name__: loss for loss in (cross_entropy, sigmoid_mse, softmax_mse, error_rate, mse)
+    loss.__name__: loss for loss in (cross_entropy, smoothed_cross_entropy, sigmoid_mse, softmax_mse, error_rate, mse)
 }
 
 

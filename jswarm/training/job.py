@@ -95,14 +95,14 @@ def make_job(
         augment=None if augment is None else Keyed.by_effect(augment, augment, jax.eval_shape(fast_key, key), x),
         weight_decay=weight_decay,
     )
-    trainer = _as_trainer(optimizer).prepared(shapes["params"])
+    trainer = as_trainer(optimizer).prepared(shapes["params"])
     start = None if variables is None else dict(variables)
     return Job(
         task=task, trainer=trainer, variables=start, validation=held_out, shapes=Keyed(_flat_shapes(shapes), shapes)
     )
 
 
-def _as_trainer(optimizer: Any) -> Trainer:
+def as_trainer(optimizer: Any) -> Trainer:
     if isinstance(optimizer, Trainer):
         return optimizer
     return Search(swarm=optimizer) if isinstance(optimizer, Optimizer) else Gradient.of(optimizer)

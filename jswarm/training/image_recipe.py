@@ -1,0 +1,127 @@
+"""A PD-CNN and the arguments of `train` that suit it, for each trainer. All were chosen on validation images."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import optax
+
+from jswarm.core.trees import require_count
+from jswarm.models.augment import Jitter
+from jswarm.models.network import Variables
+from jswarm.models.pdcnn import PDCNN
+from jswarm.pruning.prune import prune
+from jswarm.pruning.shrink import Pruned
+from jswarm.swarm.pso import pso
+from jswarm.training.hybrid import hybrid
+from jswarm.training.readout import readout
+from jswarm.training.train import Fit, train
+
+TRAINERS = ("hybrid", "gradient", "readout", "swarm")
+_BATCH, _PARTICLES, _UPDATES = 32, 2, 10
+_JITTER = Jitter(shift=0.04, degrees=8, zoom=0.08)
+_CALIBRATION_ROWS = 2000
+# Least squares can afford thousands of features, and a swarm only a few thousand weights.
+_WITHOUT_GRADIENTS: dict[str, dict[str, Any]] = {
+    "readout": {"maps": (16, 48, 256), "pooling": "mean"},
+    "swarm": {"maps": (4, 8, 16), "rate": 0.0},
+}
+_SHALLOW = {"hidden": 0, "kernels": (5, 5, 1), "normalize": False, "filters": "smooth"}
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageRecipe:
+    """A `model`, and the `arguments` of `train` for it."""
+
+    model: PDCNN
+    arguments: dict[str, Any]
+
+    def train(self, data: tuple[Any, ...], key: jax.Array, **changes: Any) -> Fit:
+        """`jswarm.train` with these arguments; `changes` add to them or replace them."""
+        return train(self.model, data, key, **self.arguments | changes)
+
+
+def image_recipe(
+    rows: int,
+    classes: int,
+    *,
+    trainer: str = "hybrid",
+    preset: str = "default",
+    epochs: float | None = None,
+    steps: int | None = None,
+    **network: Any,
+) -> ImageRecipe:
+    """What `jswarm fit` trains on images.
+
+    Args:
+        rows: The number of training images.
+        classes: The number of classes.
+        trainer: "hybrid"; "gradient", its control, which is Adam alone on as many batches; "readout"; or "swarm".
+        preset: "default", or "paper" for sigmoids and squared error at LeNet-5's sizes, without augmentation.
+        epochs: Passes over the images, by all particles together where they take gradients. By default 3 for
+            60,000 images, and more for fewer.
+        steps: The trainer's steps, in place of `epochs`.
+        **network: Changes to the `PDCNN`, such as `dropout="adaptive"`.
+    """
+    if trainer not in TRAINERS:
+        raise ValueError(f"unknown trainer {trainer!r} for images; choose from {', '.join(TRAINERS)}")
+    if preset not in ("default", "paper"):
+        raise ValueError(f"unknown preset {preset!r}; choose from default, paper")
+    if epochs is not None and (steps is not None or not 0 < epochs < math.inf):
+        raise ValueError("give epochs, above 0, or steps, but not both")
+    require_count("rows", rows)
+    require_count("steps", 1 if steps is None else steps)
+    if preset == "paper":
+        model, loss = PDCNN.paper(classes, **network), "softmax_mse"
+    elif trainer in _WITHOUT_GRADIENTS:
+        model, loss = PDCNN(classes, **_SHALLOW | _WITHOUT_GRADIENTS[trainer] | network), "cross_entropy"
+    else:
+        model, loss = PDCNN(classes, **network), "smoothed_cross_entropy"
+
+    def count(batch: int, usual: int) -> int:
+        return steps or (usual if epochs is None else math.ceil(epochs * rows / min(batch, rows)))
+
+    arguments: dict[str, Any] = {"loss": loss}
+    if trainer == "readout":
+        arguments |= {"optimizer": readout(pso(6)), "batch_size": 512, "steps": count(512, 40), "frozen": _is_deep}
+    elif trainer == "swarm":
+        length = count(64, 1000)
+        limit = optax.linear_schedule(0.15, 0.02, length)
+        arguments |= {"optimizer": pso(16, max_velocity=limit, spread=0.2), "batch_size": 64, "steps": length}
+    else:
+        epochs = epochs or min(max(3 * math.sqrt(60_000 / rows), 3), 100)
+        # A whole number of the hybrid's steps, so that its control takes exactly as many gradients.
+        shared = _PARTICLES * _UPDATES
+        rounds = math.ceil(epochs * rows / (min(_BATCH, rows) * shared))
+        arguments |= {"batch_size": _BATCH, "augment": None if preset == "paper" else _JITTER}
+        if trainer == "hybrid":
+            swarm = pso(_PARTICLES, inertia=0.2, cognitive=0.1, social=1.5, neighbourhood="centre")
+            arguments["steps"] = steps or rounds
+            arguments["optimizer"] = hybrid(swarm, _adam(arguments["steps"] * _UPDATES), _UPDATES)
+        else:
+            arguments["steps"] = steps or rounds * shared
+            arguments["optimizer"] = _adam(arguments["steps"])
+    return ImageRecipe(model, arguments)
+
+
+def prune_and_tune(
+    recipe: ImageRecipe, variables: Variables, data: tuple[Any, Any], key: jax.Array, share: float, **changes: Any
+) -> Pruned:
+    """Cuts the network that `recipe` trained to a `share` of its multiply-adds, then trains it on in the same way."""
+    sample_key, train_key = jax.random.split(key)
+    x = data[0]
+    rows = jax.device_get(jax.random.randint(sample_key, (_CALIBRATION_ROWS,), 0, len(x)))
+    small = prune(recipe.model, variables, x if len(x) <= _CALIBRATION_ROWS else x[rows], multiply_adds=float(share))
+    fit = dataclasses.replace(recipe, model=small.model).train(data, train_key, variables=small.variables, **changes)
+    return dataclasses.replace(small, variables=fit.variables)
+
+
+def _adam(updates: int, peak: float = 8e-3) -> optax.GradientTransformation:
+    warm = max(1, updates // 10)
+    rise, fall = optax.linear_schedule(peak / 20, peak, warm), optax.linear_schedule(peak, 0, max(1, updates - warm))
+    return optax.adamw(optax.join_schedules([rise, fall], [warm]), b2=0.99, weight_decay=0.03)
+
+
+def _is_deep(path: str) -> bool:
+    return path.split("/")[0] in ("C3", "C5", "F6")
