@@ -18,7 +18,6 @@ from jswarm.training.job import make_job
 INTERVAL = 50
 # Training has levelled off when the error falls by less than this share in an interval.
 LEVELLED = 0.01
-DECAY_SHARE_OF_RUN = 0.75
 
 
 class Layer(Struct):
@@ -35,7 +34,6 @@ class Moment(Struct):
     layer: Layer
     x: jax.Array
     levelled: jax.Array
-    share_done: jax.Array
     structure: Any = static()
     error: Any = static()
 
@@ -72,11 +70,10 @@ def by_sensitivity(moment):
     return choose(moment.good_enough, smaller, moment.layer)
 
 
-def by_weight_decay(moment):
-    """When the decay ends, drop the units whose outgoing weights have fallen below a tenth of the largest."""
-    sizes = jnp.linalg.norm(moment.layer.variables["params"]["Dense_1"]["kernel"], axis=1)
-    due = (moment.share_done >= DECAY_SHARE_OF_RUN) & moment.layer.alive.all()
-    return moment.layer.replace(alive=moment.layer.alive & ~(due & (sizes < 0.1 * sizes.max())))
+def by_magnitude(moment):
+    """Whenever E is below e1, drop the unit with the smallest weights. It goes with training under weight decay."""
+    smaller = moment.edited(cut, [moment.layer.alive.sum() - 1], criterion="magnitude", compensate=False)
+    return choose(moment.good_enough, smaller, moment.layer)
 
 
 def by_growing(moment):
@@ -100,7 +97,7 @@ def by_merging_and_growing(moment):
     return choose(merges, merged, choose(moment.needs_a_unit, split, moment.layer))
 
 
-def train_and_resize(problem, training, key, optimizer, rule, units, weight_decay=0.0):
+def train_and_resize(problem, training, key, optimizer, rule, units, weight_decay=None):
     """Train from `units` hidden units under `rule`. Returns the layer and the evaluations made.
 
     The layer is the smallest that was below e1, or the last if none was.
@@ -109,11 +106,10 @@ def train_and_resize(problem, training, key, optimizer, rule, units, weight_deca
     job = make_job(Network.of(problem.model), training, key, optimizer=optimizer, loss=PAPER.loss, **unused)
     structure = analyse(problem.model, job.shapes.value, training[0])
     job, state, key = job.begin(problem.steps)
-    rounds = problem.steps // INTERVAL
 
-    def task_of(alive, decay=None):
+    def task_of(alive):
         restrict = jax.tree_util.Partial(lambda alive, variables: structure.mask(variables, (alive,)), alive)
-        return job.task.replace(restrict=restrict, weight_decay=decay)
+        return job.task.replace(restrict=restrict, weight_decay=weight_decay)
 
     def error(layer):
         return task_of(layer.alive).evaluate(layer.variables, job.task.data)
@@ -121,7 +117,7 @@ def train_and_resize(problem, training, key, optimizer, rule, units, weight_deca
     def one_round(carry, number):
         state, alive, error_before, kept = carry
         train_key, rule_key, restart_key = jax.random.split(jax.random.fold_in(key, number), 3)
-        task = task_of(alive, weight_decay * (number < DECAY_SHARE_OF_RUN * rounds))
+        task = task_of(alive)
         step_keys = jax.random.split(train_key, INTERVAL)
         state, record = jax.lax.scan(lambda state, key: job.trainer.step(key, task, state), state, step_keys)
         layer = Layer(variables=task.restricted(job.trainer.variables(key, task, state)), alive=alive)
@@ -129,8 +125,10 @@ def train_and_resize(problem, training, key, optimizer, rule, units, weight_deca
         improves = (error_now < PAPER.cut_below) & (alive.sum() <= kept.alive.sum())
         kept = choose(improves | ~(error(kept) < PAPER.cut_below), layer, kept)
 
-        seen = {"levelled": error_now > (1 - LEVELLED) * error_before, "share_done": (number + 1) / rounds}
-        new = rule(Moment(key=rule_key, layer=layer, x=training[0], structure=structure, error=error, **seen))
+        levelled = error_now > (1 - LEVELLED) * error_before
+        new = rule(
+            Moment(key=rule_key, layer=layer, x=training[0], structure=structure, error=error, levelled=levelled)
+        )
         changed = (new.alive != alive).any()
         fresh = job.trainer.restart(restart_key, task_of(new.alive), state, new.variables, PAPER.radius)
         carry = choose(changed, fresh, state), new.alive, jnp.where(changed, jnp.inf, error_now), kept
@@ -138,5 +136,6 @@ def train_and_resize(problem, training, key, optimizer, rule, units, weight_deca
 
     alive = jnp.arange(structure.widths[0]) < units
     first = Layer(variables=job.trainer.variables(key, job.task, state), alive=alive)
+    rounds = problem.steps // INTERVAL
     (*_, kept), evaluations = jax.lax.scan(one_round, (state, alive, jnp.inf, first), jnp.arange(rounds))
     return kept, evaluations[-1]

@@ -21,11 +21,11 @@ GENETIC = {
 }
 # Chosen by tuning.py, on training rows.
 CHOSEN_GENETIC = "simple, mutation 0.3"
-CHOSEN_DECAY = 1e-4
+CHOSEN_DECAY = 1e-6
 
 RULES = {
     "sensitivity pruning": resizing.by_sensitivity,
-    "weight-decay pruning": resizing.by_weight_decay,
+    "weight-decay pruning": resizing.by_magnitude,
     "constructive": resizing.by_growing,
     "merging and growing": resizing.by_merging_and_growing,
 }
@@ -48,7 +48,7 @@ def run(key, data, method, weight_decay=CHOSEN_DECAY):
     training, test, key = problem.split(key)
     (full,) = problem.model.hidden
     start = {"constructive": 1, "merging and growing": full // 2}.get(method, full)
-    decay = weight_decay if method == "weight-decay pruning" else 0.0
+    decay = weight_decay if method == "weight-decay pruning" else None
     layer, evaluations = resizing.train_and_resize(problem, training, key, swarm, RULES[method], start, decay)
     return {**problem.scores(layer.variables, layer.alive.sum(), training, test), "evaluations": evaluations}
 

@@ -50,5 +50,5 @@ def main(splits):
     medians("backpropagation", backpropagation, {"data": list(PROBLEMS), **rates})
     medians("genetic", genetic, {"algorithm": list(rivals.GENETIC)})
     means("thresholds", loop, {"merge_above": [0.6, 0.7, 0.8, 0.9, 0.97], "fold_below": [0.1, 1.0, 5.0]})
-    means("rhythm", loop, {"interval": [5, 20, 50], "radius": [0.1, 0.5, 2.0]})
-    means("decay", decay, {"weight_decay": [1e-6, 1e-5, 1e-4, 1e-3]})
+    means("rhythm", loop, {"interval": [5, 20], "radius": [0.1, 0.5, 2.0]})
+    means("decay", decay, {"weight_decay": [1e-8, 1e-7, 1e-6, 1e-5]})

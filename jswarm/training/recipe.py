@@ -83,6 +83,7 @@ PRESETS = {
         criterion="thresholds",
         cut_below=5e-4,
         stop_below=1e-5,
+        merge_above=0.7,
         pick="last",
     ),
 }
