@@ -27,6 +27,7 @@ class Optimizer(Struct):
         walls: "clip", "reflect", "wrap" or "redraw".
         spread: Where particles start: a (lower, upper) range, a radius around the given point (a number or a
             pytree), or a function from a key to a point. By default the box, or a radius of 1 where there is none.
+            In `train`, "model" draws each particle from the model's own initialiser.
         restart_after: Scatter the particles again when they stall for this many steps, or collapse.
         chunk: How many particles to score at once. By default, as many as suit the loss's arrays.
         devices: Devices that share the particles, such as `jax.devices()`.
@@ -45,6 +46,8 @@ class Optimizer(Struct):
         require_count("chunk", 1 if self.chunk is None else self.chunk)
         if self.walls not in WALLS:
             raise ValueError(f"unknown walls {self.walls!r}; choose from {', '.join(WALLS)}")
+        if isinstance(self.spread, str) and self.spread != "model":
+            raise ValueError(f'unknown spread {self.spread!r}; give a range, a radius, a function or "model"')
         if self.bounds is not None:
             if not isinstance(self.bounds, tuple | list) or len(self.bounds) != 2:
                 raise ValueError(f"bounds must be a pair (lower, upper), not {self.bounds!r}")

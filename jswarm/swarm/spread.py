@@ -10,6 +10,8 @@ from jswarm.swarm.space import Space
 
 def scatter(key: jax.Array, space: Space, spread: Any, count: int) -> tuple[jax.Array, jax.Array]:
     """`count` starting positions, and half the width of their range in each coordinate."""
+    if isinstance(spread, str):
+        raise ValueError('spread="model" is for train; here, pass a function from a key to a point')
     if callable(spread):
         drawn = jax.vmap(lambda key: space.flatten(spread(key)))(jax.random.split(key, count))
         positions = jnp.clip(drawn, space.lower[None], space.upper[None])

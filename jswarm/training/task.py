@@ -84,7 +84,16 @@ class Task(Struct):
         def predicted_loss(variables: Variables, block: Rows) -> jax.Array:
             return self._loss(self.network.predict(self.restricted(variables), block.x), block)
 
-        return rows.sum_blocks(of_block, self._block_rows if isinstance(self.loss, str) else len(rows))
+        if isinstance(self.loss, str):
+            return rows.sum_blocks(of_block, self._block_rows)
+
+        def predicted(x: jax.Array) -> Any:
+            return jax.tree.map(lambda row: row[0], self.network.predict(self.restricted(variables), x[None]))
+
+        # A user's loss needs all the outputs at once, but the model need not make them at once.
+        if len(rows) * self.row_bytes < 2**27:
+            return of_block(rows, 0)
+        return self._loss(jax.lax.map(predicted, rows.x, batch_size=self._block_rows), rows)
 
     def calibrated(self, variables: Variables, key: jax.Array, batches: int) -> Variables:
         """The variables with BatchNorm's statistics measured afresh, for weights that no running average followed."""
