@@ -187,9 +187,7 @@ def _describe(summary: dict[str, Any]) -> list[str]:
         return f"{part['parameters']:,.0f} parameters, {part['multiply_adds']:,.0f} multiply-adds"
 
     (low, high), scores = summary["interval"], summary["scores"]
-    lines = [
-        f"Accuracy {summary['score']:.2%} on {summary['test_rows']:,} test images (95% interval {low:.2%} to {high:.2%})"
-    ]
+    lines = [f"Accuracy {summary['score']:.2%} on {summary['test_rows']:,} test images (95%: {low:.2%} to {high:.2%})"]
     if len(scores) > 1:
         lines.append(f"That is the mean of {len(scores)} runs, from {min(scores):.2%} to {max(scores):.2%}")
     lines.append(f"PD-CNN, {summary['trainer']} trainer: {size(summary)}; {summary['seconds']:.0f} s")

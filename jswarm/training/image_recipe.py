@@ -13,7 +13,7 @@ from jswarm.models.network import Variables
 from jswarm.models.pdcnn import PDCNN
 from jswarm.pruning.prune import prune
 from jswarm.pruning.shrink import Pruned
-from jswarm.swarm.pso import pso
+from jswarm.swarm.pso import Swarm, pso
 from jswarm.training.hybrid import hybrid
 from jswarm.training.readout import readout
 from jswarm.training.train import Fit, train
@@ -24,7 +24,7 @@ _JITTER = Jitter(shift=0.04, degrees=8, zoom=0.08)
 _CALIBRATION_ROWS = 2000
 # Least squares can afford thousands of features, and a swarm only a few thousand weights.
 _WITHOUT_GRADIENTS: dict[str, dict[str, Any]] = {
-    "readout": {"maps": (16, 48, 256), "pooling": "mean"},
+    "readout": {"maps": (32, 64, 256), "pooling": "mean"},
     "swarm": {"maps": (4, 8, 16), "rate": 0.0},
 }
 _SHALLOW = {"hidden": 0, "kernels": (5, 5, 1), "normalize": False, "filters": "smooth"}
@@ -84,11 +84,15 @@ def image_recipe(
 
     arguments: dict[str, Any] = {"loss": loss}
     if trainer == "readout":
-        arguments |= {"optimizer": readout(pso(6)), "batch_size": 512, "steps": count(512, 40), "frozen": _is_deep}
+        arguments |= {
+            "optimizer": readout(pso(6, spread="model")),
+            "batch_size": 512,
+            "steps": count(512, 16),
+            "frozen": _is_deep,
+        }
     elif trainer == "swarm":
-        length = count(64, 1000)
-        limit = optax.linear_schedule(0.15, 0.02, length)
-        arguments |= {"optimizer": pso(16, max_velocity=limit, spread=0.2), "batch_size": 64, "steps": length}
+        length = count(_BATCH, 1000)
+        arguments |= {"optimizer": restless_swarm(length), "batch_size": _BATCH, "steps": length}
     else:
         epochs = epochs or min(max(3 * math.sqrt(60_000 / rows), 3), 100)
         # A whole number of the hybrid's steps, so that its control takes exactly as many gradients.
@@ -115,6 +119,12 @@ def prune_and_tune(
     small = prune(recipe.model, variables, x if len(x) <= _CALIBRATION_ROWS else x[rows], multiply_adds=float(share))
     fit = dataclasses.replace(recipe, model=small.model).train(data, train_key, variables=small.variables, **changes)
     return dataclasses.replace(small, variables=fit.variables)
+
+
+def restless_swarm(steps: int, speed: float = 0.1, social: float = 4.0) -> Swarm:
+    """A swarm for noisy losses. It overshoots its centre, so it stays as wide as its falling speed limit allows."""
+    limit = optax.linear_schedule(speed, speed / 10, steps)
+    return pso(16, inertia=0.7, cognitive=1.0, social=social, max_velocity=limit, spread=speed, neighbourhood="centre")
 
 
 def _adam(updates: int, peak: float = 8e-3) -> optax.GradientTransformation:
