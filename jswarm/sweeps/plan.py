@@ -62,8 +62,7 @@ def plan_group(function: Callable[..., Any], group: Group, settings: list[Settin
     inputs = {"seed": np.tile(seeds, len(group.members))}
     for name in group.traced:
         inputs[name] = np.repeat([settings[member][name].value for member in group.members], len(seeds))
-        if np.isnan(inputs[name]).any():
-            raise ValueError(f"the setting {name} has the value NaN")
+        _check_traceable(name, inputs[name])
     taken = setting_names(settings)
 
     def run(row: dict[str, jax.Array]) -> Columns:
@@ -77,6 +76,14 @@ def plan_group(function: Callable[..., Any], group: Group, settings: list[Settin
         raise ValueError(_explain(error, group.traced)) from error
     places = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel()
     return Plan(group, run, traced, inputs, places)
+
+
+def _check_traceable(name: str, values: np.ndarray) -> None:
+    if values.dtype.kind == "f":
+        if np.isnan(values).any():
+            raise ValueError(f"the setting {name} has the value NaN")
+    elif values.dtype == object or (values.astype(jax.dtypes.canonicalize_dtype(values.dtype)) != values).any():
+        raise ValueError(f"a value of {name} is too large for JAX's integers, so it cannot be traced")
 
 
 def _explain(error: Exception, traced: tuple[str, ...]) -> str:

@@ -59,7 +59,7 @@ def expand_seeds(seeds: int | Iterable[int]) -> np.ndarray:
     return listed.astype(np.uint32)
 
 
-def expand_grid(grid: Grid | None, seeds: int = 1) -> list[Setting]:
+def expand_grid(grid: Grid | None, seeds: int = 1, static: Collection[str] = ()) -> list[Setting]:
     """Every combination of each grid's values, the last name varying fastest."""
     grids = [{}] if grid is None else [grid] if isinstance(grid, Mapping) else grid
     if not isinstance(grids, Sequence) or not grids or not all(isinstance(one, Mapping) for one in grids):
@@ -69,12 +69,11 @@ def expand_grid(grid: Grid | None, seeds: int = 1) -> list[Setting]:
     if runs > MOST_RUNS:
         raise ValueError(f"the sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}")
     settings = [dict(zip(axes, row, strict=True)) for axes in all_axes for row in itertools.product(*axes.values())]
-    return _widen_whole_numbers(settings)
+    return _widen_whole_numbers(settings, static)
 
 
 def group_settings(settings: list[Setting], static: Collection[str], traced: Collection[str]) -> list[Group]:
     """Floats are traced and all else is static, except for the names in `static` and `traced`."""
-    static, traced = ([names] if isinstance(names, str) else names for names in (static, traced))
     known = setting_names(settings)
     for name in (*static, *traced):
         if name not in known:
@@ -156,9 +155,10 @@ def _same(first: Any, second: Any) -> bool:
     return len(structures) == 1 and all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
 
 
-def _widen_whole_numbers(settings: list[Setting]) -> list[Setting]:
+def _widen_whole_numbers(settings: list[Setting], static: Collection[str]) -> list[Setting]:
     """In `[0, 0.5, 1]` the ends are floats too, and must not cost a compilation each."""
     real = {name for setting in settings for name, item in setting.items() if isinstance(item.value, float)}
+    real -= set(static)
 
     def widen(name: str, item: Named) -> Named:
         return Named(item.label, float(item.value)) if name in real and type(item.value) is int else item

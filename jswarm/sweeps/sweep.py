@@ -61,7 +61,8 @@ def sweep(
     """
     check_width(width)
     seed_list = expand_seeds(seeds)
-    settings = expand_grid(grid, len(seed_list))
+    static, traced = ([names] if isinstance(names, str) else names for names in (static, traced))
+    settings = expand_grid(grid, len(seed_list), static)
     plans = [plan_group(function, group, settings, seed_list) for group in group_settings(settings, static, traced)]
     store = None if out is None else Store(out)
     if store is None:

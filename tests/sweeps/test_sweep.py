@@ -77,6 +77,11 @@ def test_static_and_traced_override_the_rule(sweep_compilations):
     assert len(sweep_compilations) == 1
 
 
+def test_a_static_whole_number_among_floats_stays_whole():
+    table = jswarm.sweep(lambda key, size: isinstance(size, int), grid={"size": [10, 0.5]}, static="size")
+    assert table.value.tolist() == [True, False]
+
+
 def test_a_run_that_diverges_is_marked_and_the_rest_go_on():
     table = jswarm.sweep(draw, seeds=2, grid={"scale": [1.0, float("inf"), 2.0]})
     assert table.diverged.tolist() == [False, False, True, True, False, False]
@@ -152,6 +157,7 @@ def test_the_width_shrinks_until_it_fits():
         ({"grid": [{"length": {"few": 2}, "scale": 1.0}, {"length": {"few": 3}, "scale": 2.0}]}, "both called 'few'"),
         ({"grid": {"scale": range(5000), "length": range(5000)}}, "limit"),
         ({"grid": {"scale": range(10**12)}}, "limit"),
+        ({"grid": {"scale": [2**40]}, "traced": "scale"}, "too large"),
         ({"width": 0}, "width"),
     ],
 )
