@@ -13,6 +13,7 @@ from jswarm.core.trees import is_traced
 
 _BATCH_ELEMENTS = 2**25
 _BATCH_ROWS = 8192
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Of a stream that can be read only once, a uniform sample this large is kept: both limits must be passed.
 SAMPLE_BYTES = 2**26
 SAMPLE_ROWS = 512
@@ -34,7 +35,7 @@ class Batches:
             return cls._checked([_as_arrays(x)].copy)
         if isinstance(x, Iterator):
             return cls._checked(_sample(map(_as_arrays, x)).copy)
-        if isinstance(x, list) and np.isscalar(next(iter(jax.tree.leaves(x[:1])), None)):
+        if _is_list_of_numbers(x):
             return cls.of(np.asarray(x))
         if isinstance(x, Iterable) and not isinstance(x, str | bytes):
             return cls._checked(lambda: map(_as_arrays, x))
@@ -61,17 +62,17 @@ class Batches:
         count = next((count for count in range(fewest, 2 * fewest + 1) if self.rows % count == 0), fewest)
         return dataclasses.replace(self, size=-(-self.rows // count))
 
-    def thinned(self, rows: int) -> "Batches":
-        """About `rows` rows, spread evenly."""
-        stride = max(self.rows // rows, 1)
+    def part(self, start: float, stop: float) -> "Batches":
+        """A share `stop - start` of the rows, spread evenly, and with no period that cycling labels could share."""
 
         def source() -> Iterator[Any]:
             seen = 0
-            for batch in self.source():
-                yield _rows(batch, slice(-seen % stride, None, stride))
+            for batch in self:
+                places = (seen + np.arange(_length(batch))) * _GOLDEN_RATIO % 1
+                yield _rows(batch, (start <= places) & (places < stop))
                 seen += _length(batch)
 
-        return dataclasses.replace(self, source=source, rows=-(-self.rows // stride))
+        return dataclasses.replace(self, source=source, rows=sum(map(_length, source())))
 
     def __iter__(self) -> Iterator[Any]:
         empty = True
@@ -82,10 +83,14 @@ class Batches:
             raise ValueError("x gave no rows when it was read again; pass iter(x) for a stream that can be read once")
 
 
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_list_of_numbers(node[0]))
+
+
 def _as_arrays(batch: Any) -> Any:
     if is_traced(batch):
         raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use prune_path")
-    batch = jax.tree.map(np.asarray, batch, is_leaf=lambda node: isinstance(node, list))
+    batch = jax.tree.map(np.asarray, batch, is_leaf=_is_list_of_numbers)
     leaves = jax.tree.leaves(batch)
     if not leaves or len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
         raise ValueError("each batch of x must be an array, or arrays of the same length, with rows on the first axis")
@@ -98,7 +103,7 @@ def _length(batch: Any) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
-def _rows(batch: Any, rows: slice) -> Any:
+def _rows(batch: Any, rows: slice | np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
@@ -109,7 +114,7 @@ def _in_batches(batches: Iterable[Any], size: int) -> Iterator[Any]:
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
     for _, alike in itertools.groupby(batches, lambda batch: [leaf.shape[1:] for leaf in jax.tree.leaves(batch)]):
-        parts, room = [], size
+        parts, room = list[Any](), size
         for batch in alike:
             while _length(batch) >= room:
                 yield joined([*parts, _rows(batch, slice(room))])

@@ -1,6 +1,7 @@
 """Cuts as masks on arrays of fixed shape. `cut` and `cut_pair` work under `jit` and `vmap`; `prune` shares `walk`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from jswarm.pruning.moments import Moments, measure, random_signs, sensitivities
 from jswarm.pruning.pairs import Thresholds, merge, merge_pairs, pair_scores
 from jswarm.pruning.regression import Regression, metric_of
 from jswarm.pruning.structure import Masks, Reader, Structure
+
+type Cut = tuple[Variables, Masks]
 
 # When pairs are cut down to a width, any two units may merge, and only a constant one folds.
 ANY_PAIR = Thresholds(merge_above=-2.0, fold_below=1e-12, absolute=True)
@@ -44,7 +47,7 @@ class Cutter:
     thresholds: Thresholds = ANY_PAIR
     solve: Callable[..., Any] = _precisely
 
-    def walk(self, original: Variables, masks: Masks, widths: Mapping[int, Any]) -> tuple[Variables, Masks]:
+    def walk(self, original: Variables, masks: Masks, widths: Mapping[int, Any]) -> Cut:
         """Cuts group `i` to `widths[i]` units, layer by layer, each on the outputs of the model as cut so far."""
         leaves, kept, waiting = by_path(original), list(masks), dict(widths)
         refits = self.compensate and self.criterion != "pairs"
@@ -103,7 +106,7 @@ class Cutter:
         original: Variables,
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """The group's new mask, and the leaves that the paper's merges have changed."""
-        alive, changed = masks[group], {}
+        alive, changed = masks[group], dict[str, jax.Array]()
         if self.criterion == "magnitude":
             scores = criteria.magnitude(self.structure, group, by_path(original), namespace(alive))
         elif self.criterion == "random":
@@ -131,7 +134,7 @@ def cut(
     criterion: str = "default",
     compensate: bool = True,
     key: jax.Array | None = None,
-) -> tuple[Variables, Masks]:
+) -> Cut:
     """Cuts each group down to its entry of `widths`, which may be traced. At least one unit stays.
 
     Returns masked variables of the same shapes, and the new masks. If no unit goes, no weight changes.
@@ -141,12 +144,12 @@ def cut(
         raise ValueError(f"got {len(widths)} widths for {len(structure.groups)} groups of units")
     masks = tuple(map(jnp.asarray, masks))
     variables, metrics = structure.mask(variables, masks), {}
-    if len(structure.readers) > 1 and structure.differentiable and criterion in ("default", "sensitivity"):
+    if len(structure.readers) > 1 and structure.differentiable and criterion in criteria.WEIGHTED:
         rows = len(jax.tree.leaves(x)[0])
         signs = random_signs(structure.network, variables, x, 0)
         sums = sensitivities(structure.network, structure.readers, variables, x, signs)
         metrics = {each.kernel: metric_of(sums[each.kernel], rows * each.positions, rows) for each in structure.readers}
-    cutter = Cutter(structure, lambda *args: measure(structure.network, *args, x), criterion, compensate, key, metrics)
+    cutter = Cutter(structure, functools.partial(measure, structure.network, x), criterion, compensate, key, metrics)
     targets = {group: jnp.maximum(widths[group], 1) for group in range(len(masks))}
     changed, kept = cutter.walk(variables, masks, targets)
     same = jnp.array([jnp.array_equal(old, new) for old, new in zip(masks, kept, strict=True)], bool).all()
@@ -163,7 +166,7 @@ def cut_pair(
     fold_below: Any,
     absolute: Any = False,
     compensate: bool = True,
-) -> tuple[Variables, Masks]:
+) -> Cut:
     """Makes at most one cut by the paper's rule: a fold if any is due, or else the merge of the highest correlation.
 
     Args:
@@ -176,7 +179,7 @@ def cut_pair(
     if not masks:
         return variables, masks
     thresholds = Thresholds(merge_above=merge_above, fold_below=fold_below, absolute=absolute)
-    cutter = Cutter(structure, lambda *args: measure(structure.network, *args, x))
+    cutter = Cutter(structure, functools.partial(measure, structure.network, x))
     moments = dict(zip(structure.readers, cutter.measure(structure.readers, variables, None), strict=True))
     leaves, kept = by_path(variables), list(masks)
     scores = [pair_scores(*cutter.problem(g, moments, leaves, masks), masks[g], thresholds) for g in range(len(masks))]

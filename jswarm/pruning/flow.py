@@ -141,7 +141,7 @@ class Flow:
         """Runs the program on `args`, with `rule(step, *inputs)` for each step."""
         steps = iter(self.steps)
         outputs = self._run(jax.tree.leaves(args), lambda _, *inputs: rule(next(steps), *inputs))
-        return jax.tree.structure(self.result).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.result), outputs)
 
     def _run(self, args: list[Any], rule: Callable[..., Sequence[Any]]) -> list[Any]:
         def look_inside(equation: core.JaxprEqn, *inputs: Any) -> Sequence[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from jswarm.core.jaxprs import bind
 from jswarm.core.struct import Struct
 from jswarm.models.network import Network, Variables
+from jswarm.pruning.arrays import Array
 from jswarm.pruning.flow import Flow, Product, Step, summed_axes
 from jswarm.pruning.structure import Reader
 
@@ -23,11 +24,12 @@ class Moments(Struct):
     Raw sums of squares would lose a small variance under a large mean. The drift is None until something is cut.
     """
 
-    count: jax.Array
-    mean: jax.Array
-    covariance: jax.Array
-    drift: jax.Array | None = None
-    drift_covariance: jax.Array | None = None
+    count: Array
+    mean: Array
+    covariance: Array
+    drift: Array = None
+    drift_variance: Array = None
+    drift_covariance: Array = None  # with the inputs
 
     @classmethod
     def of(cls, inputs: jax.Array, drift: jax.Array | None = None) -> "Moments":
@@ -36,7 +38,8 @@ class Moments(Struct):
         if drift is None:
             return moments
         drift_mean, drift_centred = _centre(drift)
-        return moments.replace(drift=drift_mean, drift_covariance=_mean_outer(centred, drift_centred))
+        variance, covariance = jnp.mean(drift_centred**2, 0), _mean_outer(centred, drift_centred)
+        return moments.replace(drift=drift_mean, drift_variance=variance, drift_covariance=covariance)
 
     def merged(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows (Chan, Golub and LeVeque's update)."""
@@ -57,11 +60,14 @@ class Moments(Struct):
         result = self.replace(covariance=self.covariance + column * means.mean[None, :])
         if means.drift is None:
             return result
-        return result.replace(drift_covariance=self.drift_covariance + column * means.drift[None, :])
+        return result.replace(
+            drift_variance=self.drift_variance + weight * means.drift**2,
+            drift_covariance=self.drift_covariance + column * means.drift[None, :],
+        )
 
 
 def measure(
-    network: Network, readers: Sequence[Reader], variables: Variables, original: Variables | None, x: Any
+    network: Network, x: Any, readers: Sequence[Reader], variables: Variables, original: Variables | None
 ) -> tuple[Moments, ...]:
     """The moments of each reader on one batch, with the drift from `original` if that is given."""
     flow = Flow(network.predict, variables, x)
@@ -110,7 +116,8 @@ def sensitivities(
 
 def _watch(flow: Flow, products: Sequence[Product], variables: Variables, x: Any) -> dict[Step, Any]:
     """The input and the result of each product."""
-    sides, seen = {product.step: product.side for product in products}, {}
+    sides = {product.step: product.side for product in products}
+    seen: dict[Step, Any] = {}
 
     def record(step: Step, *inputs: Any) -> list[Any]:
         if len(seen) == len(sides):

@@ -62,7 +62,7 @@ class Narrowed:
         arrays = {place: leaf for place, leaf in enumerate(given) if isinstance(leaf, jax.Array | np.ndarray)}
 
         def original_apply(variables: Variables, arrays: dict[int, Any]) -> Any:
-            args, kwargs = tree.unflatten([arrays.get(place, leaf) for place, leaf in enumerate(given)])
+            args, kwargs = jax.tree.unflatten(tree, [arrays.get(place, leaf) for place, leaf in enumerate(given)])
             return self.model.apply(variables, *args, **kwargs)
 
         flow = Flow(original_apply, with_leaves(variables, full), arrays)
@@ -151,7 +151,7 @@ def _resized(old: Shape, new: Shape, equation: Any, *inputs: Any) -> Sequence[An
             return jax.ShapeDtypeStruct(old, leaf.dtype) if jnp.shape(leaf) == new else leaf
 
         jaxpr, result = trace(function, *jax.tree.map(enlarged, args))
-        return jax.tree.structure(result).unflatten(interpret(jaxpr, jax.tree.leaves(args), rule))
+        return jax.tree.unflatten(jax.tree.structure(result), interpret(jaxpr, jax.tree.leaves(args), rule))
 
     def original(*args: Any) -> list[Any]:
         return bind(equation, *args)

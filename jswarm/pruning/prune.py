@@ -1,8 +1,7 @@
 """`prune`: a trained model in, a really smaller one out."""
 
-import bisect
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import flax.errors
@@ -14,12 +13,13 @@ from jswarm.models.network import Network, Variables
 from jswarm.pruning.amounts import asked_widths, check_amount, find_groups, limit_of, rounded
 from jswarm.pruning.batches import Batches
 from jswarm.pruning.budget import Allocation
-from jswarm.pruning.criteria import check_criterion
-from jswarm.pruning.cut import ANY_PAIR, Cutter
+from jswarm.pruning.criteria import WEIGHTED, check_criterion
+from jswarm.pruning.cut import ANY_PAIR, Cut, Cutter
 from jswarm.pruning.flow import by_path
+from jswarm.pruning.pairs import Thresholds
 from jswarm.pruning.shrink import Pruned, output_error, shrunk
 from jswarm.pruning.streaming import measure_batches, output_metrics, removal_curves, solve_on_host
-from jswarm.pruning.structure import Masks, Structure, analyse
+from jswarm.pruning.structure import Structure, analyse
 
 
 def prune(
@@ -52,7 +52,7 @@ def prune(
         x: Typical inputs, without labels: an array, or a list, loader or generator of batches.
         keep: The fraction of each layer's units that stays.
         widths: The units that stay: by layer name, or one number for each layer that can be cut, or one for all.
-        tolerance: Prune as far as `report.error` stays within this.
+        tolerance: Prune as far as `report.error` stays within this, on `x` and on a fifth of it that is held out.
         parameters: A budget, shared among the layers by cost: a count, or a float up to 1 for a fraction.
         multiply_adds: Likewise, for one example.
         merge_above: The paper's h1: merge pairs of units whose correlation is above this in absolute value.
@@ -79,40 +79,55 @@ def prune(
     skipped = {group for name in ([skip] if isinstance(skip, str) else skip) for group in find_groups(structure, name)}
     free = [group for group in range(len(structure.groups)) if group not in skipped]
 
-    by_cost = keep is None and widths is None and not by_pairs
-    weighs = by_cost or criterion in ("default", "sensitivity")
-    thresholds = ANY_PAIR
-    if by_pairs:
-        merge_above = 2.0 if merge_above is None else merge_above
-        thresholds = ANY_PAIR.replace(merge_above=merge_above, fold_below=fold_below or ANY_PAIR.fold_below)
-    metrics = output_metrics(structure, variables, batches) if weighs else {}
-    measure = functools.partial(measure_batches, structure.network, batches)
+    by_cost = any(budget is not None for budget in budgets.values())
+    thresholds = Thresholds(
+        merge_above=(2.0 if by_pairs else ANY_PAIR.merge_above) if merge_above is None else merge_above,
+        fold_below=fold_below or ANY_PAIR.fold_below,
+        absolute=True,
+    )
+    # A refit flatters itself on its own rows, so a tolerance is also checked on rows that it has not seen.
+    fitted, checked = batches, [batches]
+    if tolerance is not None and batches.rows > 1:
+        fitted, unseen = (batches.part(*span).sized_for(structure.largest) for span in [(0.2, 1), (0, 0.2)])
+        checked = [unseen, batches]
+    metrics = output_metrics(structure, variables, fitted) if by_cost or criterion in WEIGHTED else {}
+    measure = functools.partial(measure_batches, structure.network, fitted)
     cutter = Cutter(structure, measure, criterion, compensate, key, metrics, thresholds, solve_on_host)
 
-    def cut_to(targets: Any) -> tuple[Variables, Masks]:
+    def cut_to(targets: Any) -> Cut:
         smaller = {group: int(targets[group]) for group in free if targets[group] < structure.widths[group]}
         return cutter.walk(variables, structure.all_kept(np), smaller)
 
+    def close_enough(cut: Cut) -> bool:
+        errors = (output_error(structure.network, variables, structure.network, cut[0], rows) for rows in checked)
+        return tolerance is not None and all(error <= tolerance for error in errors)
+
     if by_cost:
         size = structure.parameters if multiply_adds is None else structure.multiply_adds
-        allocation = Allocation(structure.widths, removal_curves(cutter, variables, free), size, round_to)
+        allocation = Allocation(structure.widths, removal_curves(cutter, variables, free, fitted), size, round_to)
         if tolerance is None:
             limit = limit_of(multiply_adds if parameters is None else parameters, size(structure.widths))
-            targets = allocation.within(limit, "multiply-adds" if parameters is None else "parameters")
+            cut = cut_to(allocation.within(limit, "multiply-adds" if parameters is None else "parameters"))
         else:
-
-            def too_far(targets: Any) -> bool:
-                network = structure.network
-                return not output_error(network, variables, network, cut_to(targets)[0], batches) <= tolerance
-
-            path = allocation.path()
-            targets = path[bisect.bisect_left(path, True, lo=1, key=too_far) - 1]
+            cut = _furthest(allocation.path(), cut_to, close_enough)
     elif by_pairs:
-        targets = [1] * len(structure.groups)
+        cut = cut_to([1] * len(structure.groups))
     else:
         asked = [keep * full for full in structure.widths] if keep else asked_widths(structure, widths, free)
-        targets = [rounded(width, full, round_to) for width, full in zip(asked, structure.widths, strict=True)]
-    return shrunk(structure, *cut_to(targets), batches, variables, skipped)
+        cut = cut_to([rounded(width, full, round_to) for width, full in zip(asked, structure.widths, strict=True)])
+    return shrunk(structure, *cut, batches, variables, skipped)
+
+
+def _furthest(path: Sequence[Any], cut_to: Callable[[Any], Cut], close_enough: Callable[[Cut], bool]) -> Cut:
+    """By bisection, the cut furthest along `path` that is close enough. The path starts at the whole model."""
+    best, passed, failed = cut_to(path[0]), 0, len(path)
+    while failed - passed > 1:
+        middle = (passed + failed) // 2
+        if close_enough(cut := cut_to(path[middle])):
+            best, passed = cut, middle
+        else:
+            failed = middle
+    return best
 
 
 def prepare(

@@ -3,10 +3,14 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jswarm.core.struct import Struct, static
 from jswarm.pruning.arrays import Array, cho_solve, cholesky, namespace, plus_diagonal, while_loop
 from jswarm.pruning.moments import Moments
+
+_RIDGES = np.geomspace(1e-6, 10, 22)
+_ROWS_PER_INPUT = 8  # from here on the least ridge is as good as any
 
 
 class Regression(Struct):
@@ -58,8 +62,28 @@ class Regression(Struct):
 
     def refit(self) -> tuple[Array, Array]:
         """The new kernel, and the shift of its outputs."""
-        kernel, _ = self.solve(1e-6 if self.kernel.dtype == "float64" else 3e-6)
+        kernel, _ = self.solve(self._validated_ridge() if self.xp is np else 3e-6)
         return kernel, self.shift(kernel)
+
+    def _validated_ridge(self) -> float:
+        """The ridge that generalised cross-validation prefers. A fit to few rows for each input needs one."""
+        moments, scales = self.moments, self.scales()
+        used, freedom = np.flatnonzero(scales), moments.count - 1
+        if not 0 < freedom < _ROWS_PER_INPUT * len(used):
+            return _RIDGES[0]
+        removed = np.where(self.alive[:, None], 0, self.kernel)
+        lost = moments.covariance @ removed
+        total = np.sum(removed * lost)
+        if moments.drift_covariance is not None:
+            total += np.sum(2 * removed * moments.drift_covariance) + np.sum(moments.drift_variance)
+            lost += moments.drift_covariance
+        values, vectors = np.linalg.eigh(moments.covariance[np.ix_(used, used)] / np.outer(scales[used], scales[used]))
+        real = values > _RIDGES[0]
+        explained = np.sum((vectors[:, real].T @ (lost[used] / scales[used, None])) ** 2, 1) / values[real]
+        unexplained = max(total - explained.sum(), 0) if real.sum() < freedom else 0
+        shrinkage = _RIDGES[:, None] / (values[real] + _RIDGES[:, None])
+        spare = np.maximum(freedom - real.sum(), 0) + shrinkage.sum(1)
+        return _RIDGES[np.argmin((unexplained + shrinkage**2 @ explained) / spare**2)]
 
 
 def metric_of(sensitivity: Array, rows: int, examples: int) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
 from jswarm.core.jaxprs import equations
@@ -62,10 +63,10 @@ def _custom(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> list[Ax
     def acts_by_element(inner: Any) -> bool:
         spreads_scalar = inner.primitive.name == "broadcast_in_dim" and not inner.invars[0].aval.shape
         known = spreads_scalar or inner.primitive.name in ELEMENTWISE | CUSTOM_RULES | {"jit"}
-        literals = [variable.aval.shape for variable in inner.invars if isinstance(variable, core.Literal)]
-        return known and not any(literals) and all(found in (shape, ()) for found in shapes(inner))
+        arrays = any(np.ndim(variable.val) for variable in inner.invars if isinstance(variable, core.Literal))
+        return known and not arrays and all(found in (shape, ()) for found in shapes(inner))
 
-    body = equation.params["call_jaxpr"]
+    body: Any = equation.params["call_jaxpr"]
     alike = all(tuple(label.size for label in axes) in (shape, ()) for axes in operands)
     plain = alike and not others and not body.consts and all(map(acts_by_element, equations(body)))
     return (elementwise if plain else unknown)(labels, equation, *operands)

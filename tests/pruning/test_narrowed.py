@@ -89,7 +89,7 @@ def test_a_training_call_that_mixes_the_units_is_refused():
         return nn.Dense(3)(nn.softmax(hidden) if train else hidden)
 
     small = narrowed(Model(build))
-    with pytest.raises(ValueError, match="in this call its units cross .*softmax"):
+    with pytest.raises(ValueError, match=r"in this call its units cross .*softmax"):
         small.model.apply(small.variables, X, train=True)
 
 

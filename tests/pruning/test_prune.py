@@ -12,6 +12,7 @@ import pytest
 import jswarm
 from jswarm.pruning import batches
 from jswarm.pruning.criteria import CRITERIA
+from jswarm.pruning.moments import Moments
 from tests.pruning.zoo import Model, assert_close, filled, outputs, rows
 
 X = rows(240, 5)
@@ -61,6 +62,9 @@ def test_a_budget_is_taken_from_the_layer_that_can_spare_it():
 
 def test_a_tolerance_is_met_and_nearly_used():
     assert 0.12 < prune(tolerance=0.2).report.error <= 0.2
+    # Twelve rows can be fitted exactly by far fewer units, which says nothing of other rows.
+    few, expected = prune(X[:12], tolerance=0.02), outputs(MODEL, VARIABLES, X)
+    assert np.std(outputs(few.model, few.variables, X) - expected) < 0.15 * expected.std(0).mean()
     assert prune(tolerance=0).report.error < 1e-6
 
 
@@ -97,6 +101,16 @@ def test_a_stream_that_is_read_once_is_sampled_evenly_in_bounded_memory(monkeypa
     tracemalloc.stop()
     assert peak < 5 * 2**20  # of 20 MB
     assert 400 < np.concatenate(list(sample)).mean() < 600
+
+
+def test_merged_moments_equal_those_of_all_rows():
+    inputs, drift = X + 1000 * np.arange(5, dtype=np.float32), rows(240, 2, seed=1) + X[:, :2]
+    drift[:40] += 3
+    merged = jax.jit(lambda: Moments.of(inputs[:40], drift[:40]).merged(Moments.of(inputs[40:], drift[40:])))()
+    expected = np.cov(inputs.astype(float).T, drift.T, bias=True)
+    np.testing.assert_allclose(merged.covariance, expected[:5, :5], atol=1e-4)
+    np.testing.assert_allclose(merged.drift_covariance, expected[:5, 5:], atol=1e-3)
+    np.testing.assert_allclose(merged.drift_variance, drift.var(0), rtol=1e-5)
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)

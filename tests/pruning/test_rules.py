@@ -56,6 +56,17 @@ def test_greedy_removal_equals_refitting_without_each_unit(block):
     assert costs.sum() == pytest.approx(error(gone), rel=2e-2)
 
 
+def test_a_refit_on_as_many_rows_as_inputs_does_not_overfit():
+    generator = np.random.default_rng(0)
+    inputs = generator.normal(size=(1062, 20)) @ generator.normal(size=(20, 90)) + 2 * generator.normal(size=(1062, 90))
+    regression = regression_of(inputs[:62], generator.normal(size=(90, 4))).replace(alive=np.arange(90) < 60)
+
+    def error(kernel):
+        return np.std(inputs[62:] @ (kernel - regression.kernel))
+
+    assert error(regression.refit()[0]) < 0.5 * error(regression.solve(1e-6)[0])
+
+
 def test_a_wide_layer_loses_its_copies_and_keeps_one_of_each():
     base = np.random.default_rng(0).normal(size=(1500, 300))
     inputs = np.tile(base, 3)
@@ -119,7 +130,7 @@ def test_patches_times_the_kernel_give_the_convolution(layer):
     model, x = Model(lambda x, train: layer()(nn.Conv(4, (1, 1))(x))), rows(7, 5, 4, 2)
     variables = filled(model, x)
     structure = analyse(model, variables, x)
-    (moments,) = jax.jit(measure, static_argnums=(0, 1))(structure.network, structure.readers, variables, None, x)
+    (moments,) = jax.jit(measure, static_argnums=(0, 2))(structure.network, x, structure.readers, variables, None)
     kernel = variables["params"][structure.readers[0].kernel.split("/")[1]]["kernel"].reshape(-1, 3)
     expected = np.cov(outputs(model, variables, x).reshape(-1, 3).T, bias=True)
     assert_close(kernel.T @ np.asarray(moments.covariance) @ kernel, expected)
