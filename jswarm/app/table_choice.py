@@ -11,7 +11,7 @@ from jswarm.training.outcome import Stage
 
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.25, 20_000
 # What counts as no worse than the best: a share of it, a difference, and a number of standard errors.
-_SHARE, _DIFFERENCE, _ERRORS = 0.02, 0.002, 0.5
+_SHARE, _DIFFERENCE, _ERRORS = 0.025, 0.002, 0.5
 
 
 def choose_by_objective(stages: Stage, reached: int, weight_decay: float) -> int:

@@ -17,11 +17,12 @@ from jswarm.training.hybrid import hybrid
 from jswarm.training.recipe import Recipe, named_trainer, recipe_for
 
 MOST_HIDDEN = 1024
+SWARMS = ("smpso", "pso")
 # A pure swarm matches gradients on a network and a table this small, and falls behind on larger ones.
 _SWARM_WEIGHTS, _SWARM_ROWS = 80, 256
-# With fewer rows than these, a validation part is too noisy to choose anything on.
+# With no more rows than these, a validation part is too noisy to choose anything on.
 _VALIDATION_ROWS = {"classification": 512, "regression": 128}
-_LARGE_ROWS = 20_000
+_WIDE_ROWS, _LARGE_ROWS = 768, 16_384
 _FULL_BATCH_CELLS = 40_000
 _HYBRID_UPDATES = 10
 # The full network is trained this many times as long as each pruned one.
@@ -56,11 +57,11 @@ class Program:
         return {"optimizer": self._optimizer(period), "preset": recipe, "batch_size": self.batch_size}
 
     def _optimizer(self, period: int) -> Any:
-        if self.trainer in ("smpso", "pso"):
+        if self.trainer in SWARMS:
             shrinking = {"toward": "origin"} if self.trainer == "smpso" else {}
             return named_trainer(self.trainer, particles=30, max_velocity=0.1, **shrinking)
         period *= _HYBRID_UPDATES if self.trainer == "hybrid" else 1
-        peak = 0.1 if self.batch_size is None else 0.02
+        peak = 0.02 if self.batch_size else 0.04 if self.network.activation == "relu" else 0.1
 
         def rate(update: Any) -> Any:
             """A cosine for each width, so that every network has settled when it is judged."""
@@ -79,7 +80,8 @@ class Settings:
     Attributes:
         penalties: The weight decays to choose among, each against the loss summed over the rows.
         weight_decay: The user's own, against the mean loss, in place of those.
-        validate: Whether the width and the penalty are chosen on a validation part of the training rows.
+        judge: What chooses the width. The "loop" charges a price for each weight, which suits rows that outnumber
+            the weights; else the training "objective" does, or a "validation" part, which chooses the penalty too.
     """
 
     program: Program
@@ -88,7 +90,7 @@ class Settings:
     metric: str
     penalties: tuple[float, ...] = (0.0,)
     weight_decay: float | None = None
-    validate: bool = False
+    judge: str = "loop"
 
     @property
     def hidden(self) -> int:
@@ -113,7 +115,7 @@ def settle(
 ) -> Settings:
     """Check the user's choices, and make the others from the size of the table and the task alone."""
     _check(hidden, trainer, preset, steps, weight_decay)
-    rows, task, outputs = len(problem.y), problem.target.task, problem.target.outputs
+    task, outputs = problem.target.task, problem.target.outputs
     inputs = len(Encoder.learn(problem.columns).mean)
     shared: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "metric": choose_metric(metric, task)}
     # Two classes need one logit.
@@ -130,13 +132,13 @@ def settle(
         )
         return Settings(program=paper, **shared)
 
-    validate, large = rows >= _VALIDATION_ROWS[task], rows >= _LARGE_ROWS
-    tiny = not validate and rows <= _SWARM_ROWS and (inputs + 1 + logits) * (hidden or 8) <= _SWARM_WEIGHTS
+    size = padded_size(len(problem.y))
+    validate, large = size > _VALIDATION_ROWS[task], size > _LARGE_ROWS
+    tiny = not validate and size <= _SWARM_ROWS and (inputs + 1 + logits) * (hidden or 8) <= _SWARM_WEIGHTS
     trainer = trainer or ("smpso" if tiny else "gradient")
-    swarm = trainer in ("smpso", "pso")
-    width = 8 if tiny or swarm else 64 if large else 48 if rows >= 800 else 16
-    batch_size = None if rows * (inputs + logits) <= _FULL_BATCH_CELLS or rows <= 512 else 512 if large else 256
-    updates = 12_000 if large else 3000 if batch_size else 1500 if rows >= 800 else 900
+    width = 8 if tiny or trainer in SWARMS else 64 if large else 48 if size > _WIDE_ROWS else 16
+    batch_size = 512 if large else 256 if size > 512 and size * (inputs + logits) > _FULL_BATCH_CELLS else None
+    updates = 12_000 if large else 3000 if batch_size else 1200
     program = Program(
         # Under weight decay a spare ReLU gains nothing, so the training objective alone shows how many are needed.
         # Where validation chooses, tanh did as well or better.
@@ -146,13 +148,20 @@ def settle(
         preset=preset,
         steps=steps or (updates // _HYBRID_UPDATES if trainer == "hybrid" else updates),
         batch_size=batch_size,
-        keep=0.6 if validate else 0.7,
+        keep=0.6 if validate or tiny else 0.7,
     )
     if weight_decay is not None or large or not validate:
-        penalties: tuple[float, ...] = (1.2,)
+        penalties: tuple[float, ...] = (0.4 if tiny else 1.2,)
     else:
         penalties = (0.05, 0.4, 3.0) if task == "classification" else (0.1, 1.0, 6.0)
-    return Settings(program=program, penalties=penalties, weight_decay=weight_decay, validate=validate, **shared)
+    judge = "validation" if validate else "loop" if tiny else "objective"
+    return Settings(program=program, penalties=penalties, weight_decay=weight_decay, judge=judge, **shared)
+
+
+def padded_size(rows: int) -> int:
+    """One of four sizes in each doubling, so that folds which differ by a row share a compilation."""
+    step = max(32, 2 ** (rows.bit_length() - 3))
+    return max(128, -(-rows // step) * step)
 
 
 def _check(hidden: Any, trainer: Any, preset: Any, steps: Any, weight_decay: Any) -> None:

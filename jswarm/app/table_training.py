@@ -12,7 +12,7 @@ import numpy as np
 from jswarm.app.scoring import choose_offsets
 from jswarm.app.table_choice import choose_by_objective, choose_by_validation, draw_validation
 from jswarm.app.table_model import TableModel
-from jswarm.app.table_settings import Program, Settings
+from jswarm.app.table_settings import SWARMS, Program, Settings, padded_size
 from jswarm.data.encoding import Encoder
 from jswarm.data.problem import Problem
 from jswarm.sweeps.engine import map_runs
@@ -57,9 +57,9 @@ def train_models(
     `progress` is told how many problems' worth of work is done.
     """
     runs = [_prepare(problem, seed, settings.penalties[0]) for problem, seed in zip(problems, seeds, strict=True)]
-    tries = len(settings.penalties) if settings.validate else 0
+    tries = len(settings.penalties) if settings.judge == "validation" else 0
     stages: list[int | None] = [None] * len(runs)
-    if settings.validate:
+    if tries:
         trials = [
             replace(run, held_out=draw_validation(run.problem, run.seed), penalty=penalty)
             for run in runs
@@ -82,24 +82,19 @@ def _prepare(problem: Problem, seed: int, penalty: float) -> _Run:
     return _Run(problem, encoder, x, y, seed, held_out=np.zeros(0, int), penalty=penalty)
 
 
-def padded_size(rows: int) -> int:
-    """One of four sizes in each doubling, so that folds which differ by a row share a compilation."""
-    step = max(32, 2 ** (rows.bit_length() - 3))
-    return -(-rows // step) * step
-
-
 @partial(jax.jit, static_argnums=0)
 def _walk(program: Program, run: dict[str, jax.Array]) -> dict[str, Any]:
     decay: dict[str, Any] = {} if program.preset == "paper" else {"weight_decay": run["decay"]}
     data = run["x"], run["y"], run["weights"]
     path = prune_path(program.network, data, jax.random.key(run["seed"]), **program.arguments(), **decay)
-    return {"stages": path.stages, "cuts": path.cuts, "losses": path.history["loss"]}
+    return {"stages": path.stages, "cuts": path.cuts, "chosen": path.chosen, "losses": path.history["loss"]}
 
 
 def _walk_all(runs: list[_Run], settings: Settings, progress: Callable[[int, int], None]) -> list[dict[str, Any]]:
     size = padded_size(max(len(run.x) for run in runs))
-    # A split that lacks a rare category has fewer inputs than the whole table; the spare ones stay 0.
-    x = np.zeros((len(runs), size, settings.inputs), np.float32)
+    # Splits and folds can differ in their rare categories, so spare inputs stay 0. A swarm would pay to search more.
+    spare = 0 if settings.program.trainer in SWARMS or settings.program.preset == "paper" else -settings.inputs % 8
+    x = np.zeros((len(runs), size, settings.inputs + spare), np.float32)
     y = np.zeros((len(runs), size, *runs[0].y.shape[1:]), runs[0].y.dtype)
     weights = np.zeros((len(runs), size), np.float32)
     for place, run in enumerate(runs):
@@ -133,8 +128,8 @@ def _models(run: _Run, walk: dict[str, Any], settings: Settings) -> list[TableMo
 
 def _finish(run: _Run, walk: dict[str, Any], stage: int | None, settings: Settings) -> Trained:
     path, stages = _models(run, walk, settings), walk["stages"]
-    if settings.program.preset == "paper":
-        stage = len(path) - 1
+    if settings.judge == "loop":
+        stage = int(walk["chosen"])
     elif stage is None:
         stage = choose_by_objective(stages, len(path), run.decay(settings))
     if not np.isfinite(stages.loss[stage]):

@@ -126,11 +126,14 @@ def _read_target(table: Table, name: str, task: str | None, notes: list[str]) ->
     if distinct == 1:
         raise ValueError(f"the target {name!r} has a single class, {text.iloc[0]!r}, so there is nothing to learn")
     if isinstance(column, np.ndarray):
-        few = distinct <= min(_MOST_GUESSED_CLASSES, len(known) / 4) and _is_whole(column)
-        if task == "regression" or not (few or distinct == 2):
+        few = 2 < distinct <= min(_MOST_GUESSED_CLASSES, len(known) / 4) and _is_whole(column)
+        # Class codes start at 0 or 1, or have gaps. An unbroken run such as 3 to 8 is a rating or a count.
+        scale = distinct >= 5 and np.ptp(column) + 1 == distinct and column.min() not in (0, 1)
+        if few and task is None:
+            guess, other = ("amounts", "classification") if scale else ("classes", "regression")
+            notes.append(f"The target's {distinct} whole numbers are taken as {guess}; --task {other} overrides.")
+        if task == "regression" or (distinct > 2 and (scale or not few)):
             return known, column, Target(name)
-        if distinct > 2:
-            notes.append(f"The target's {distinct} whole numbers are taken as classes; --task regression overrides.")
     if distinct > min(MOST_CLASSES, max(2, len(known) / 2)):
         raise ValueError(
             f"the target {name!r} has {distinct:,} different values in {len(known):,} rows, too many for classes; "

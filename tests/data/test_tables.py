@@ -171,7 +171,7 @@ def test_encoding_by_hand():
     ("name", "target", "count", "inputs", "classes"),
     [
         ("tables/wine.data", "1", 178, 13, 3),
-        ("tables/winequality-red.csv", None, 1599, 11, 6),
+        ("tables/winequality-red.csv", None, 1599, 11, 0),
         ("tables/glass.data", None, 214, 9, 6),
         ("tables/sonar.csv", None, 208, 60, 2),
         ("tables/ionosphere.csv", None, 351, 33, 2),

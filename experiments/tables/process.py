@@ -1,0 +1,61 @@
+"""Whole processes of `jswarm fit`: the main job beside bare imports, and large tables.
+
+uv run python -m experiments.tables.process iris
+uv run python -m experiments.tables.process 100000 1000000
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from experiments.tables.peers import RUNS
+
+IMPORTS = [sys.executable, "-c", "import jax, flax.linen, optax, sklearn.linear_model"]
+FIT = [sys.executable, "-m", "jswarm", "fit"]
+
+
+def measure(command):
+    """Wall seconds, CPU seconds, peak gigabytes, and standard output."""
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, output
+
+
+def main_job():
+    print(f"fit iris, before the timed runs: {measure([*FIT, 'iris'])[0]:.1f} s")
+    runs = [[measure(command)[:2] for command in (IMPORTS, [*FIT, "iris"])] for _ in range(3)]
+    for name, (wall, cpu) in zip(("imports", "fit iris"), np.median(runs, axis=0), strict=True):
+        print(f"{name}: {wall:.2f} s ({cpu:.2f} s of CPU)")
+
+
+def large_table(rows):
+    """50 columns, of which five decide the class, not linearly; one label in twenty is flipped."""
+    path = RUNS / f"large-{rows}.csv"
+    if not path.exists():
+        generator = np.random.default_rng(0)
+        x = generator.normal(size=(50, rows)).round(4)
+        y = (x[0] * x[1] + np.sin(2 * x[2]) + x[3] - np.abs(x[4]) + 0.8 > 0) ^ (generator.random(rows) < 0.05)
+        RUNS.mkdir(parents=True, exist_ok=True)
+        columns = {f"x{place}": column for place, column in enumerate(x)}
+        pyarrow.csv.write_csv(pa.table(columns | {"y": np.where(y, "yes", "no")}), path)
+    wall, cpu, peak, output = measure([*FIT, str(path), "--json"])
+    fit = json.loads(output)
+    print(
+        f"{rows:,} rows ({path.stat().st_size / 2**20:.0f} MB): {wall:.0f} s ({cpu:.0f} s of CPU), {peak:.1f} GB; "
+        f"accuracy {fit['score']:.3f} with {fit['hidden']:.0f} units, linear {fit['linear_score']:.3f}"
+    )
+
+
+if __name__ == "__main__":
+    for job in sys.argv[1:]:
+        main_job() if job == "iris" else large_table(int(job))
