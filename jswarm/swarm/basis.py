@@ -12,7 +12,7 @@ MOST_DIMENSIONS = 128
 
 
 class Basis(Struct):
-    """A running covariance of the better personal bests, and its eigenvectors as columns."""
+    """A running covariance of the personal bests, and its eigenvectors as columns."""
 
     covariance: jax.Array
     axes: jax.Array
@@ -23,13 +23,12 @@ class Basis(Struct):
         return cls(covariance=axes / len(axes), axes=axes)
 
     def updated(self, state: State, rate: jax.Array) -> "Basis":
-        count, dimensions = state.bests.shape
-        better = (state.best_scores.ranks() < max(2, count // 2))[:, None]
-        centred = jnp.where(better, state.bests - state.bests.mean(axis=0, keepdims=True, where=better), 0)
+        dimensions = state.space.dimensions
+        centred = state.bests - state.bests.mean(axis=0, keepdims=True)
         # Only the shape matters; without this the wide early swarm would outweigh all that follows.
         centred /= jnp.maximum(jnp.linalg.norm(centred), jnp.finfo(centred.dtype).tiny)
         sample = jnp.matmul(centred.T, centred, precision="highest")
-        basis = self.replace(covariance=self.covariance + rate * (sample - self.covariance))
+        basis = self.replace(covariance=self.covariance + rate / dimensions * (sample - self.covariance))
         due = state.step % (1 + dimensions // 4) == 0
         return when(due, lambda basis: basis.replace(axes=jnp.linalg.eigh(basis.covariance)[1]), basis)
 

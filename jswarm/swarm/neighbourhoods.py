@@ -30,7 +30,7 @@ def _random(key: jax.Array, state: State) -> Any:
 
 def _elite(key: jax.Array, state: State) -> Any:
     count = len(state.bests)
-    return state.best_scores.order()[jax.random.randint(key, (count, 1), 0, max(1, count // 5))]
+    return state.best_scores.order()[jax.random.randint(key, (count, 1), 0, max(2, count // 20))]
 
 
 NEIGHBOURHOODS: dict[str, Callable[[jax.Array, State], Any] | None] = {

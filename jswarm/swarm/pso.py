@@ -28,11 +28,11 @@ class Swarm(Optimizer):
         social: c2, the pull to its neighbours' best.
         max_velocity: A speed limit for each coordinate: a number, a pytree, a schedule, or "auto" for a quarter of
             the starting range.
-        neighbourhood: "global", "ring", "von_neumann", "random", "elite" (one of the best fifth), "centre" (the
+        neighbourhood: "global", "ring", "von_neumann", "random", "elite" (one of the best twentieth), "centre" (the
             mean of the positions, weighted by rank; it suits `hybrid` on minibatches), an array with a
             row of neighbours' indices for each particle, or a function of (key, state) that returns one.
         learn_basis: Draw r1 and r2 along learned axes. "auto" does so in up to 128 dimensions.
-        basis_rate: How quickly those axes forget.
+        basis_rate: The share of their covariance that a step replaces, times the dimensions.
         mutations: SMPSO's `Mutations`.
     """
 
@@ -42,7 +42,7 @@ class Swarm(Optimizer):
     max_velocity: Any = None
     neighbourhood: Any = "global"
     learn_basis: bool | str = False
-    basis_rate: Any = 0.05
+    basis_rate: Any = 0.8
     mutations: Mutations | None = None
 
     def __post_init__(self) -> None:
@@ -140,7 +140,7 @@ def smpso(particles: int = 40, **settings: Any) -> Swarm:
 
 
 def default_swarm(particles: int = 40, **settings: Any) -> Swarm:
-    """What `minimize` uses unless told: PSO in a learned basis, led by the best fifth, with restarts."""
+    """What `minimize` uses unless told: PSO in a learned basis, led by the best twentieth, with restarts."""
     parts = {"inertia": 0.6, "neighbourhood": "elite", "learn_basis": "auto", "restart_after": 50}
     return pso(particles, **(parts | settings))
 

@@ -1,0 +1,173 @@
+"""Times every public feature beside its fastest peer, and prints the tables of docs/speed.md.
+
+    uv run --group benchmark python -m experiments.speed [PART ...] [--torch PYTHON]
+
+The parts are iris, swarms, minimize, gradients, others, growth and commands. PYTHON is an interpreter that has torch,
+evox and torch-pruning; without it those peers are left out. Run it on an idle machine.
+"""
+
+import argparse
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import jswarm
+from experiments.speed.shapes import GRADIENTS, PARTICLES, STEPS, SWARMS, Shape
+
+TORCH = {"python": None}
+
+
+@functools.cache
+def run(function, *arguments):
+    torch = "evox" in function or "torch" in function
+    job = json.dumps(["torch_side" if torch else "jax_side", function, arguments])
+    command = [TORCH["python"] if torch else sys.executable, "-m", "experiments.speed.child", job]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    print(function, arguments, result, file=sys.stderr, flush=True)
+    return result
+
+
+def row(job, ours, peers, argument, floor=None):
+    """jswarm beside the fastest of `peers`."""
+    mine = run(ours, argument)
+    usable = {name: f for name, f in peers.items() if TORCH["python"] or not ("evox" in f or "torch" in f)}
+    cells = {"job": job, "first s": mine["first"], "compiled s": mine["seconds"], "MB": round(mine["megabytes"])}
+    if floor is not None:
+        cells["floor s"] = floor
+    if usable:
+        name = min(usable, key=lambda name: run(usable[name], argument)["seconds"])
+        peer = run(usable[name], argument)
+        cells |= {"fastest peer": name, "its first s": peer["first"], "its compiled s": peer["seconds"]}
+        cells |= {"its MB": round(peer["megabytes"]), "speed-up": peer["seconds"] / mine["seconds"]}
+    return cells
+
+
+def floor(**work):
+    """The seconds that this arithmetic takes at the machine's measured rates, on all its cores."""
+    return sum(amount / run("rates", 0)[kind] for kind, amount in work.items()) / os.cpu_count()
+
+
+def network_floor(shape, passes=1):
+    weights, products, sigmoids = shape.counts()
+    scored = shape.seeds * shape.particles * shape.steps * (2 if shape.dtype == "float64" else 1)
+    drawn = scored * weights * (shape.particles > 1)
+    return floor(products=scored * shape.rows * products * passes, sigmoids=scored * shape.rows * sigmoids, words=drawn)
+
+
+def iris():
+    name, rows = "Iris sweep", []
+    contenders = {
+        "jswarm": "swarm_jswarm",
+        "evosax, vmap over seeds": "swarm_evosax",
+        "evosax, a loop over seeds": "swarm_evosax_looped",
+        "PySwarms": "swarm_pyswarms",
+    }
+    for label, function in contenders.items():
+        result = run(function, name)
+        ratio = result["seconds"] / run("swarm_jswarm", name)["seconds"]
+        rows.append({"library": label, "seconds": result["seconds"], "ratio": ratio, "median loss": result["loss"]})
+    goal = min(row["median loss"] for row in rows[1:3])
+    steps = run("steps_to_reach", name, goal)["steps"]
+    short = run("swarm_jswarm", name, steps)
+    sooner = min(row["seconds"] for row in rows[1:3]) / short["seconds"]
+    note = f"The median seed reaches evosax's final loss in {steps} steps and {short['seconds']:.3f} s: {sooner:.1f}x sooner."
+    return rows, note
+
+
+def swarms():
+    rows = []
+    for name, shape in SWARMS.items():
+        peers = {"evosax": "swarm_evosax", "evosax, looped": "swarm_evosax_looped"}
+        peers |= {} if shape.kind == "cnn" else {"PySwarms": "swarm_pyswarms"}
+        sizes = f"{shape.seeds} x {shape.particles} x {shape.rows:,} x {shape.counts()[0]:,} x {shape.steps}"
+        rows.append(row(f"{name}: {sizes}", "swarm_jswarm", peers, name, network_floor(shape)))
+    return rows, f"Geometric mean speed-up: {np.exp(np.mean(np.log([row['speed-up'] for row in rows]))):.2f}"
+
+
+def minimize():
+    rows = []
+    for size, steps in STEPS.items():
+        coordinates = PARTICLES * size * steps
+        # Positions, velocities and bests are each read and written, from memory once they outgrow the cache.
+        least = floor(words=coordinates, bytes=24 * coordinates * (size > 10_000))
+        evox = {"EvoX": "minimize_evox", "EvoX, compiled": "minimize_evox_compiled"}
+        for peers in (evox, {"evosax": "minimize_evosax"}):
+            rows.append(row(f"{size:,} dimensions, {steps} steps", "minimize_jswarm", peers, size, least))
+    rows.append(row("ask and tell, 20 dimensions, 500 steps", "asking_jswarm", {"evosax": "asking_evosax"}, 20))
+    return rows, ""
+
+
+def gradients():
+    peers = {"optax by hand": "gradient_by_hand"}
+    return [
+        row(f"{trainer}, {name}", f"{trainer}_jswarm", peers, name, network_floor(shape, passes=3))
+        for trainer in ("gradient", "hybrid")
+        for name, shape in GRADIENTS.items()
+    ], ""
+
+
+def others():
+    return [
+        *(row(f"train_and_prune, Iris, {name}", "path_jswarm", {}, name) for name in ("smpso", "gradient")),
+        row("prune, 784-900-300-10, 2,000 rows", "prune_jswarm", {"Torch-Pruning": "prune_torch"}, 900),
+        *(
+            row(f"SwarmClassifier, {rows:,} rows", "estimator_jswarm", {"scikit-learn": "estimator_sklearn"}, rows)
+            for rows in (300, 10_000)
+        ),
+    ], ""
+
+
+def growth():
+    base = Shape(4, 24, 2000, (8, 10, 3), 30)
+    small, rows = run("swarm_jswarm", base), []
+    for field in ("rows", "particles", "seeds", "steps"):
+        large = run("swarm_jswarm", base._replace(**{field: 10 * getattr(base, field)}))
+        compiling = (large["first"] - large["seconds"]) / (small["first"] - small["seconds"])
+        ratios = {"time": large["seconds"] / small["seconds"], "memory": large["megabytes"] / small["megabytes"]}
+        rows.append({"ten times the": field, **ratios, "compile time": compiling})
+    return rows, ""
+
+
+def commands():
+    program, rows = str(Path(sys.executable).with_name("jswarm")), []
+    with tempfile.TemporaryDirectory() as scratch:
+        x, y = jswarm.load_dataset("iris")
+        pd.DataFrame(x, columns=list("abcd")).assign(kind=y).to_csv(f"{scratch}/iris.csv", index=False)
+        lines = {
+            "importing JAX, Flax, optax and scikit-learn": "import jax, flax.linen, optax, sklearn.linear_model",
+            "--help": None,
+            "fit iris": None,
+            "fit iris.csv --out run{}": None,
+            "predict run0 iris.csv": None,
+            "export run0 model{}.onnx": None,
+        }
+        for line, script in lines.items():
+            seconds = []
+            for repeat in range(3):
+                command = [sys.executable, "-c", script] if script else [program, *line.format(repeat).split()]
+                began, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": scratch}
+                subprocess.run(command, cwd=scratch, env=environment, check=True, capture_output=True)
+                seconds.append(time.perf_counter() - began)
+            rows.append({"command": line.format(""), "first s": seconds[0], "again s": min(seconds[1:])})
+    return rows, ""
+
+
+PARTS = {part.__name__: part for part in (iris, swarms, minimize, gradients, others, growth, commands)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=list(PARTS))
+    parser.add_argument("--torch")
+    arguments = parser.parse_args()
+    TORCH["python"] = arguments.torch
+    for part in arguments.parts or PARTS:
+        rows, note = PARTS[part]()
+        print(f"## {part}\n\n{jswarm.to_markdown(pd.DataFrame(rows))}\n\n{note}\n", flush=True)

@@ -1,0 +1,59 @@
+"""The jobs that are timed. Only the first was looked at while tuning. This file imports NumPy alone."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Shape(NamedTuple):
+    seeds: int
+    particles: int
+    rows: int
+    layers: tuple[int, ...]
+    steps: int
+    kind: str = "mlp"
+    dtype: str = "float32"
+
+    def data(self):
+        if self.kind == "iris":
+            from sklearn.datasets import load_iris
+
+            x, y = load_iris(return_X_y=True)
+            rows = np.random.default_rng(0).permutation(len(x))[: self.rows]
+            return ((x[rows] - x[rows].mean(axis=0)) / x[rows].std(axis=0)).astype(self.dtype), y[rows]
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=(self.rows, self.layers[0])).astype(self.dtype)
+        y = (x @ rng.normal(size=(self.layers[0], self.layers[-1]))).argmax(axis=1)
+        return (x.reshape(-1, 16, 16, 1) if self.kind == "cnn" else x), y
+
+    def counts(self):
+        """The weights, and the multiply-adds and sigmoids for one row."""
+        if self.kind == "cnn":
+            return 80 + 1168 + 2570, 196 * 72 + 16 * 1152 + 2560, 196 * 8 + 256 + 10
+        products = sum(a * b for a, b in pairwise(self.layers))
+        return products + sum(self.layers[1:]), products, sum(self.layers[1:])
+
+
+SWARMS = {
+    "Iris sweep": Shape(32, 40, 105, (4, 8, 3), 500, "iris"),
+    "few particles": Shape(1, 10, 100, (6, 6, 2), 3000),
+    "many seeds": Shape(1000, 20, 150, (5, 7, 2), 25),
+    "many particles": Shape(1, 1000, 500, (10, 16, 4), 20),
+    "many rows": Shape(1, 30, 100_000, (12, 10, 3), 4),
+    "deep": Shape(4, 32, 1000, (16, 12, 12, 12, 12, 12, 4), 20),
+    "wide": Shape(1, 16, 200, (700, 700, 10), 6),
+    "CNN": Shape(1, 16, 128, (256, 10), 20, "cnn"),
+    "float64": Shape(8, 50, 300, (9, 12, 2), 100, dtype="float64"),
+    "built-in MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150),
+    "own Flax MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150, "own"),
+}
+GRADIENTS = {
+    "small MLP": Shape(1, 1, 200, (8, 16, 3), 5000),
+    "wide MLP": Shape(1, 1, 256, (400, 400, 10), 200),
+    "CNN": Shape(1, 1, 128, (256, 10), 200, "cnn"),
+}
+# Dimensions, and steps of 100 particles on a sphere.
+STEPS = {10: 5000, 1000: 400, 100_000: 6}
+PARTICLES = 100
+W, C = 0.7298, 1.49618

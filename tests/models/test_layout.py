@@ -1,0 +1,67 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jswarm.models.kernels import fast_sigmoid
+from jswarm.models.layout import laid_out
+from jswarm.models.losses import row_losses
+
+KEY = jax.random.key(0)
+
+
+class Tangle(nn.Module):
+    """Square activations, where a missed transpose would keep its shape."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x):
+        first = nn.sigmoid(nn.Dense(self.width)(x))
+        second = nn.LayerNorm()(nn.relu(nn.Dense(self.width)(first)) + first)
+        mixed = nn.softmax(second @ first.T) @ jnp.concatenate([second - second.mean(axis=0), x], axis=1)
+        return nn.Dense(3)(jnp.where(mixed > mixed.max(axis=1, keepdims=True) / 2, nn.gelu(mixed), -mixed))
+
+
+class Convolutions(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.tanh(nn.Conv(4, (3, 2), strides=(2, 1))(x))
+        x = nn.Conv(4, (2, 2), feature_group_count=2, kernel_dilation=2, padding="VALID")(x)
+        return nn.Dense(3)(x.reshape(len(x), -1))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"), [(Tangle(6), (6, 6)), (Tangle(14), (14, 2)), (Convolutions(), (5, 7, 6, 1))], ids=str
+)
+def test_the_pass_keeps_values_and_gradients(model, shape):
+    rng = np.random.default_rng(0)
+    x, y = np.float32(rng.normal(size=shape)), rng.integers(0, 3, shape[0])
+    variables = jax.tree.map(lambda leaf: np.float32(rng.normal(size=leaf.shape)), jax.eval_shape(model.init, KEY, x))
+    function = jax.value_and_grad(lambda variables, x: row_losses("cross_entropy", model.apply(variables, x), y).mean())
+    ours, theirs = jax.jit(laid_out(function, shape[0]))(variables, x), jax.jit(function)(variables, x)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), ours, theirs)
+
+
+def test_the_sigmoid_is_exact_to_rounding_everywhere():
+    x = np.float32([*np.linspace(-80, 80, 9999), np.inf, -np.inf, 1e30, -1e30, np.nan])
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(jax.jit(fast_sigmoid)(x), 1 / (1 + np.exp(-np.float64(x))), rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs", "y", "expected"),
+    [
+        ("cross_entropy", [0, np.log(3)], 1, np.log(4 / 3)),
+        ("cross_entropy", [1000, 0], 1, 1000),
+        ("cross_entropy", [np.log(3)], 0, np.log(4)),
+        ("sigmoid_mse", [0, np.log(3)], 1, (1 / 4 + 1 / 16) / 2),
+        ("softmax_mse", [0, np.log(3)], 1, 1 / 8),
+        ("error_rate", [2, 1], 1, 1),
+        ("mse", [1, 3], [0, 0], 5),
+        ("mse", [3], 1.0, 4),
+    ],
+)
+def test_losses_on_hand_worked_rows(name, outputs, y, expected):
+    assert row_losses(name, jnp.float32([outputs]), jnp.array([y])).tolist() == pytest.approx([expected], rel=1e-5)
