@@ -10,6 +10,7 @@ from jswarm.data.encoding import listing
 from jswarm.data.problem import Problem
 
 _RARE = 5
+_ROWS_CHECKED = 20_000
 _METRIC_NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "F1", "r2": "R^2"}
 _TRAINER_NAMES = {"smpso": "SMPSO", "pso": "PSO", "hybrid": "hybrid (a swarm with gradient steps)"}
 
@@ -38,7 +39,8 @@ def describe_problem(source: str, problem: Problem) -> list[str]:
 
 
 def _share_of_repeats(problem: Problem) -> float:
-    frame = pd.DataFrame(dict(enumerate(map(pd.array, [*problem.columns.values(), problem.y]))), copy=False)
+    first = problem.take(np.arange(min(len(problem.y), _ROWS_CHECKED)))
+    frame = pd.DataFrame(dict(enumerate(map(np.asarray, [*first.columns.values(), first.y]))))
     return float(np.mean(frame.duplicated()))
 
 

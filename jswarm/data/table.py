@@ -1,6 +1,7 @@
 """A table whose cells keep their text until it is known whether a column holds numbers, categories or labels."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -72,17 +73,23 @@ class Table:
         if column.dtype.kind in "biuf" and not self.missing:
             values = column.to_numpy(np.float64, na_value=np.nan)
             return self._finite(name, values), np.zeros(len(values), bool)
+        if not self.missing and isinstance(column.dtype, pd.StringDtype) and (plain := self._plain(column)) is not None:
+            return self._finite(name, plain), np.zeros(len(plain), bool)
         text = self.text(name)
         text = text.mask(text.isin(cells.MISSING_NUMBER))
         values = self._read_numbers(name, text)
         return self._finite(name, values), np.isnan(values) & text.notna().to_numpy()
 
-    def _read_numbers(self, name: str, text: pd.Series) -> np.ndarray:
-        if (self.decimal is None and self.separator in (None, ",")) or self._file_decimal == ".":
-            try:
+    def _plain(self, text: pd.Series) -> np.ndarray | None:
+        """The numbers, if all are as programs write them and a point cannot be meant to group thousands."""
+        if self._file_decimal == "." or (self._file_decimal is None and self.separator != ";"):
+            with suppress(ValueError):
                 return cells.cast_numbers(text)
-            except ValueError:
-                pass
+        return None
+
+    def _read_numbers(self, name: str, text: pd.Series) -> np.ndarray:
+        if (plain := self._plain(text)) is not None:
+            return plain
         truth = text.str.lower()
         if truth.dropna().isin(["true", "false"]).all():
             return (truth == "true").to_numpy(np.float64, na_value=np.nan)
