@@ -78,7 +78,7 @@ def iris():
     steps = run("steps_to_reach", name, goal)["steps"]
     short = run("swarm_jswarm", name, steps)
     sooner = min(row["seconds"] for row in rows[1:3]) / short["seconds"]
-    note = f"The median seed reaches evosax's final loss in {steps} steps and {short['seconds']:.3f} s: {sooner:.1f}x sooner."
+    note = f"To the final loss of evosax, median seed: {steps} steps, {short['seconds']:.3f} s: {sooner:.1f}x sooner."
     return rows, note
 
 

@@ -96,7 +96,7 @@ def _read[T](path: Path, like: T, identity: dict[str, str]) -> T:
         jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf)) if _is_key(leaf) else stored[name]
         for name, leaf in zip(wanted, jax.tree.leaves(like), strict=True)
     ]
-    return jax.tree.structure(like).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _kind(array: jax.Array) -> tuple[Any, ...]:

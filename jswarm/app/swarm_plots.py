@@ -34,7 +34,7 @@ def plot_history(results: Any, curve: str = "loss", *, axes: Axes | None = None)
     return plot_bands(curves, x=spent, xlabel="evaluations", ylabel=curve.replace("_", " "), axes=axes)
 
 
-def animate_swarm(result: Any, loss: Callable[[jax.Array], Any]) -> FuncAnimation:
+def animate_swarm(result: Any, loss: Callable[[Any], Any]) -> FuncAnimation:
     """The particles of a two-dimensional run over the contours of its loss. Save it with `.save("swarm.gif")`.
 
     Args:
@@ -54,7 +54,9 @@ def animate_swarm(result: Any, loss: Callable[[jax.Array], Any]) -> FuncAnimatio
     # Bands of equal area show a narrow valley as well as a wide bowl.
     levels = np.unique(np.quantile(heights[np.isfinite(heights)], np.linspace(0, 1, 16)))
     axes.contourf(across, up, np.digitize(heights, levels), levels=len(levels), cmap="Blues_r", alpha=0.6)
-    dots = axes.scatter(*positions[0].T, s=16, color=COLOURS[1], edgecolors="white", linewidths=0.4)
+    dots = axes.scatter(
+        positions[0, :, 0], positions[0, :, 1], s=16, color=COLOURS[1], edgecolors="white", linewidths=0.4
+    )
     axes.set(xlim=(across.min(), across.max()), ylim=(up.min(), up.max()))
 
     def draw(step: int) -> list[Any]:

@@ -13,7 +13,7 @@ def per_leaf(setting: Any, tree: Any, name: str) -> list[Any]:
         values.extend([value] * len(jax.tree.leaves(part)))
 
     # For a lone array, a list is its values and not a pytree.
-    if jax.tree.structure(tree) == jax.tree.structure(0):
+    if jax.tree_util.all_leaves([tree]):
         return [setting]
     try:
         jax.tree.map(spread, setting, tree, is_leaf=lambda value: value is None)

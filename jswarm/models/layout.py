@@ -15,11 +15,12 @@ from jswarm.core.chunks import on_cpu
 from jswarm.core.jaxprs import bind, interpret, trace
 from jswarm.models.kernels import canonical_convolution, fast_sigmoid, small_product
 
-_ELEMENTWISE = frozenset(
+_ELEMENTWISE_NAMES = (
     "abs add add_any and ceil clamp convert_element_type copy cos div eq erf erfc exp expm1 floor ge gt integer_pow "
     "is_finite le log log1p logistic lt max min mul ne neg not or pow round rsqrt select_n sign sin sqrt square "
-    "stop_gradient sub tanh".split()
+    "stop_gradient sub tanh"
 )
+_ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"})
 _CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # A layer wider than this fills the lanes by itself.
@@ -54,7 +55,9 @@ def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
 
     def rewritten(*args: Any) -> Any:
         jaxpr, result = trace(function, *args)
-        return jax.tree.structure(result).unflatten(map(_plain, interpret(jaxpr, jax.tree.leaves(args), rule)))
+        return jax.tree.unflatten(
+            jax.tree.structure(result), map(_plain, interpret(jaxpr, jax.tree.leaves(args), rule))
+        )
 
     return rewritten
 

@@ -139,7 +139,7 @@ def _start(search: _Search) -> Run:
         start_key,
         search.params,
         search.steps,
-        frozen=jax.tree.structure(search.params).unflatten(search.frozen),
+        frozen=jax.tree.unflatten(jax.tree.structure(search.params), search.frozen),
         noisy=search.noisy,
         constrained=search.loss.shapes.violation is not None,
     )

@@ -66,7 +66,7 @@ class Space(Struct):
     @property
     def binary(self) -> np.ndarray | None:
         """Which coordinates are bits, or None if none is."""
-        kinds = [leaf.dtype == bool for leaf in self.searched]
+        kinds = [leaf.dtype == np.bool_ for leaf in self.searched]
         return np.repeat(kinds, [leaf.size for leaf in self.searched]) if any(kinds) else None
 
     def flatten(self, params: Any) -> jax.Array:
@@ -88,7 +88,7 @@ class Space(Struct):
             return jnp.asarray(values[0], self.dtype)
         return self._join([jnp.asarray(value, self.dtype) for value in values], name)
 
-    def _searched[T](self, items: Any) -> list[T]:
+    def _searched(self, items: Any) -> list[Any]:
         return [item for item, flag in zip(items, self.frozen, strict=True) if not flag]
 
     def _per_leaf(self, setting: Any, name: str) -> list[Any]:
@@ -119,7 +119,7 @@ def _cast(values: jax.Array, dtype: Any) -> jax.Array:
 
 def _tighten(wall: jax.Array, dtype: Any, side: int) -> jax.Array:
     """The nearest value inside `wall` that `dtype` holds, so that no cast rounds a point out of bounds."""
-    if dtype == bool:
+    if dtype == np.bool_:
         return jnp.full_like(wall, side > 0)
     if jnp.issubdtype(dtype, jnp.integer):
         exact = 2.0 ** (jnp.finfo(wall.dtype).nmant + 1)

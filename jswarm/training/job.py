@@ -137,10 +137,10 @@ def _inspect(network: Network, x: Any, leaves: Any, structure: Any, x64: bool) -
 def _exercise(loss: Callable[..., Any], outputs: Any, y: jax.Array) -> Any:
     """A loss and its derivative, since two losses of equal value can have different custom gradients."""
     try:
-        return jax.jvp(lambda outputs: loss(outputs, y), (outputs,), (outputs,))
+        return jax.value_and_grad(loss)(outputs, y)
     except (TypeError, ValueError, NotImplementedError):
-        # A swarm needs no derivative. With no way to compare it, the function stands for itself.
-        return loss(outputs, y), jax.debug.callback(loss, outputs, y)
+        # A swarm needs no derivative.
+        return loss(outputs, y)
 
 
 def _check_labels(rows: Rows | None, outputs: Any) -> None:

@@ -103,7 +103,13 @@ def named_trainer(name: str, preset: str = "default", **settings: Any) -> Any:
     In the paper's preset "gradient" is backpropagation with momentum, and the swarms start in [-1, 1].
     """
     if preset == "paper":
-        shared = {"inertia": 0.9, "cognitive": 2.0, "social": 2.0, "max_velocity": 0.5, "spread": (-1.0, 1.0)}
+        shared: dict[str, Any] = {
+            "inertia": 0.9,
+            "cognitive": 2.0,
+            "social": 2.0,
+            "max_velocity": 0.5,
+            "spread": (-1.0, 1.0),
+        }
         trainers = {
             "smpso": lambda: smpso(**(shared | {"toward": "origin"} | settings)),
             "pso": lambda: pso(**(shared | settings)),

@@ -22,7 +22,7 @@ class Rows(Struct):
     def of(cls, data: Any, name: str = "data") -> "Rows":
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise ValueError(f"{name} must be (x, y) or (x, y, weights)")
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for part, values in zip(("x", "y", "weights"), data, strict=False):
             array = values if isinstance(values, jax.Array) else np.asarray(values)
             if array.ndim == 0 or len(array) == 0:

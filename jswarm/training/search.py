@@ -36,7 +36,7 @@ class Search(Trainer):
 
     def start(self, key: jax.Array, task: Task, variables: Variables, steps: Any) -> Flight:
         params = variables["params"]
-        frozen = jax.tree.structure(params).unflatten(task.frozen)
+        frozen = jax.tree.unflatten(jax.tree.structure(params), task.frozen)
         swarm = self._placed(task, params).init(key, params, steps, frozen=frozen, noisy=task.noisy)
         return Flight(swarm=swarm, others={name: value for name, value in variables.items() if name != "params"})
 
@@ -84,7 +84,7 @@ class Search(Trainer):
         usual = jnp.where((sizes > 0).any(), jnp.mean(sizes, where=sizes > 0), 0.5)
         radii = self.reach * jnp.where(sizes > 0, sizes, usual)
         # A pair would be read as a range, but parameters are always a mapping.
-        return self.swarm.replace(spread=structure.unflatten(list(radii)))
+        return self.swarm.replace(spread=jax.tree.unflatten(structure, list(radii)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -120,7 +120,7 @@ class Task(Struct):
 
     def unless_frozen(self, live: Any, frozen: Any) -> Any:
         """Each parameter from `live`, or from `frozen` if it is frozen."""
-        flags = jax.tree.structure(live).unflatten(self.frozen)
+        flags = jax.tree.unflatten(jax.tree.structure(live), self.frozen)
         return jax.tree.map(lambda flag, moving, still: still if flag else moving, flags, live, frozen)
 
     @property

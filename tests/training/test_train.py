@@ -148,3 +148,16 @@ def test_no_row_comes_twice_in_an_epoch_and_none_is_left_out_for_long(seed, numb
 def test_mistakes_are_named(settings, message):
     with pytest.raises(ValueError, match=message):
         jswarm.train(**({"model": MODEL, "data": (X, Y), "key": KEY} | settings))
+
+
+def test_losses_that_differ_only_in_their_gradient_are_not_confused(start):
+    def with_slope(slope):
+        total = jax.custom_vjp(jnp.sum)
+        total.defvjp(lambda outputs: (outputs.sum(), outputs), lambda outputs, _: (jnp.full_like(outputs, slope),))
+        return lambda outputs, y: total(outputs)
+
+    for slope in (1.0, -2.0):
+        fit = jswarm.train(
+            MODEL, (X, Y), KEY, optimizer=optax.sgd(1.0), steps=1, variables=start, loss=with_slope(slope)
+        )
+        np.testing.assert_allclose(fit.variables["params"]["Dense_1"]["bias"], -60 * slope)
