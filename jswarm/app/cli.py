@@ -4,6 +4,7 @@ Each command lives in a module of its own and imports JAX and other heavy librar
 that `--help` is quick. It reports a user's mistake by raising ValueError or OSError.
 """
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -63,4 +64,8 @@ def main() -> None:
     """The installed command: `run`, with the settings that only a whole process may change."""
     compilation_cache.enable()
     warnings.showwarning = _show_warning
-    sys.exit(run(sys.argv[1:]))
+    # Importing and tracing make millions of objects that stay: looking through them costs a tenth of a small job.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
