@@ -21,7 +21,7 @@ from jswarm.data.image_set import ImageSet, Part
 from jswarm.data.images import IMAGE_SETS, load_images
 from jswarm.data.splits import split_rows
 from jswarm.pruning.structure import analyse
-from jswarm.training.image_recipe import image_recipe, prune_and_tune
+from jswarm.training.image_recipe import ImageRecipe, image_recipe, prune_and_tune
 
 _TEST_SHARE = 0.2
 
@@ -138,9 +138,9 @@ def _split(part: Part, seed: int) -> tuple[Part, Part]:
     return (x[train], y[train]), (x[test], y[test])
 
 
-def _recipe(options: FitOptions, asked: ImageOptions, trainer: str, rows: int, classes: int) -> Any:
-    network = {} if asked.dropout is None else {"dropout": asked.dropout}
-    length = {"epochs": asked.epochs, "steps": options.steps}
+def _recipe(options: FitOptions, asked: ImageOptions, trainer: str, rows: int, classes: int) -> ImageRecipe:
+    network: dict[str, Any] = {} if asked.dropout is None else {"dropout": asked.dropout}
+    length: dict[str, Any] = {"epochs": asked.epochs, "steps": options.steps}
     return image_recipe(rows, classes, trainer=trainer, preset=options.preset, **length, **network)
 
 

@@ -36,7 +36,8 @@ def load_folder(folder: Path, size: int | None) -> ImageSet:
 
 def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
     """The pictures at any depth under `folder`, and the other files, both in order of name."""
-    pictures, others = [], []
+    pictures: list[Path] = []
+    others: list[Path] = []
     for path in _entries(folder):
         if not path.is_dir():
             (pictures if path.suffix.lower() in SUFFIXES else others).append(path)

@@ -70,7 +70,7 @@ def load_mnist(name: str, data_dir: Path | None) -> ImageSet:
                 wanted = ", ".join(f"{file}.gz" for file in FILES)
                 raise OSError(f"{error}; put {wanted} from {source.url} into {folders[0]}") from error
         paths.append(path)
-    train, test = (_read_part(*pair, len(source.labels)) for pair in (paths[:2], paths[2:]))
+    train, test = (_read_part(images, labels, len(source.labels)) for images, labels in (paths[:2], paths[2:]))
     return ImageSet(train, test, source.labels, source.preparation)
 
 

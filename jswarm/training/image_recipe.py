@@ -27,7 +27,7 @@ _WITHOUT_GRADIENTS: dict[str, dict[str, Any]] = {
     "readout": {"maps": (32, 64, 256), "pooling": "mean"},
     "swarm": {"maps": (4, 8, 16), "rate": 0.0},
 }
-_SHALLOW = {"hidden": 0, "kernels": (5, 5, 1), "normalize": False, "filters": "smooth"}
+_SHALLOW: dict[str, Any] = {"hidden": 0, "kernels": (5, 5, 1), "normalize": False, "filters": "smooth"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -108,7 +108,7 @@ class Readout(Trainer):
         leaves, structure = jax.tree.flatten(variables["params"])
         for place, solved in ((head.kernel, kernel), (head.bias, bias)):
             leaves[place] = solved.astype(leaves[place].dtype)
-        return {**variables, "params": structure.unflatten(leaves)}
+        return {**variables, "params": jax.tree.unflatten(structure, leaves)}
 
 
 def readout(swarm: Optimizer | None = None, *, dropout: Any = 0.003, search: bool = True) -> Readout:
