@@ -54,8 +54,8 @@ class _SwarmEstimator(BaseEstimator):
             weight_decay=self.weight_decay,
             metric=metric,
         )
-        fixed = isinstance(self.random_state, Integral)
-        seed = self.random_state if fixed else check_random_state(self.random_state).randint(2**31 - 1)
+        generator = check_random_state(self.random_state)
+        seed = self.random_state if isinstance(self.random_state, Integral) else generator.randint(2**31 - 1)
         source = Source(table.names, has_header=hasattr(self, "feature_names_in_"))
         (trained,) = train_models([problem], [int(seed)], settings)
         self.model_ = replace(trained.model, source=source)
