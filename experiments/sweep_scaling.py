@@ -46,7 +46,7 @@ def measure(settings, seeds, steps):
         "steps": steps,
         "compilations": sum(compilations),
         "ms per run": 1000 * wall / (settings * seeds),
-        "cores busy": processor / wall,
+        "CPU ms per run": 1000 * processor / (settings * seeds),
         "peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
 

@@ -3,14 +3,14 @@
 import argparse
 import importlib
 
-PARTS = ("table", "rivals", "ablations", "tuning")
+from experiments.paper_a.setting import PROBLEMS
+
+SPLITS = {"table": 100, "rivals": 50, "ablations": 50, "tuning": 20}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", choices=PARTS, help="by default, all but tuning")
-parser.add_argument("--splits", type=int, default=100, help="for Table 1")
-parser.add_argument("--iris-splits", type=int, default=50, help="for the rivals and the ablations")
-parser.add_argument("--wisconsin-splits", type=int, default=15, help="for the rivals")
+parser.add_argument("parts", nargs="*", choices=list(SPLITS), help="by default, all but tuning")
+parser.add_argument("--splits", type=int, help=f"by default {SPLITS}")
+parser.add_argument("--data", choices=list(PROBLEMS), default="Iris", help="for the rivals and the ablations")
 options = parser.parse_args()
-splits = {"table": options.splits, "Iris": options.iris_splits, "Wisconsin": options.wisconsin_splits}
-for part in options.parts or PARTS[:-1]:
-    importlib.import_module(f"experiments.paper_a.{part}").main(splits)
+for part in options.parts or ["table", "rivals", "ablations"]:
+    importlib.import_module(f"experiments.paper_a.{part}").main(options.splits or SPLITS[part], options.data)

@@ -28,7 +28,7 @@ PARTS = {
     "folding (h2)": {"fold_below": 0.0},
     "compensation (eq. 8 to 10)": {"compensate": False},
 }
-THRESHOLDS = {"merge_above": [0.5, 0.7, 0.9, 0.99], "fold_below": [0.01, 1.0, 5.0, 10.0]}
+THRESHOLDS = {"merge_above": [0.5, 0.7, 0.9, 0.99], "fold_below": [0.1, 5.0, 15.0]}
 
 
 def run(key, data, **settings):
@@ -37,19 +37,19 @@ def run(key, data, **settings):
     return run_loop(key, PROBLEMS[data], swarm, **{name: settings[name] for name in names & settings.keys()})[1]
 
 
-def main(splits):
-    ablation = saved(jswarm.ablate, "ablation", run, PARTS, splits["Iris"], {"data": "Iris", **WHOLE})
+def main(splits, data):
+    ablation = saved(jswarm.ablate, f"ablation-{data}", run, PARTS, splits, {"data": data, **WHOLE})
     table = ablation.runs.groupby("without", sort=False)[["reached_e1", "units", "accuracy"]].mean().reset_index()
     for value, better in (("units", "lower"), ("accuracy", "higher")):
         effects = ablation.effects(value, better=better).set_index("without")
         for end in ("", "_low", "_high"):
             table[f"change in {value}{end}"] = table["without"].map(effects[f"difference{end}"])
         table[f"p, {value}"] = table["without"].map(effects["p_holm"])
-    show("Iris: SMPSO-CPA without each part", table)
+    show(f"{data}: SMPSO-CPA without each part", table)
 
-    runs = saved(jswarm.sweep, "thresholds", run, min(splits["Iris"], 30), {"data": "Iris", **WHOLE, **THRESHOLDS})
+    runs = saved(jswarm.sweep, f"thresholds-{data}", run, min(splits, 20), {"data": data, **WHOLE, **THRESHOLDS})
     runs = runs.rename(columns={"merge_above": "h1", "fold_below": "h2"})
     figure = new_figure(9.6, 3.4)
     for axes, value in zip(figure.subplots(1, 2), ("units", "accuracy"), strict=True):
         jswarm.plot_heatmap(runs, value, x="h1", y="h2", axes=axes)
-    figure.savefig(IMAGES / "paper-a-thresholds.png", dpi=90)
+    figure.savefig(IMAGES / f"paper-a-thresholds-{data.lower()}.png", dpi=90)

@@ -53,14 +53,13 @@ def run(key, data, method, weight_decay=CHOSEN_DECAY):
     return {**problem.scores(layer.variables, layer.alive.sum(), training, test), "evaluations": evaluations}
 
 
-def main(splits):
-    for data in PROBLEMS:
-        runs = saved(jswarm.sweep, f"rivals-{data}", run, splits[data], {"data": data, "method": METHODS})
-        summary = jswarm.summarize(runs, ["units", "accuracy", "gap"], by="method").drop(columns="diverged")
-        by_method = runs.groupby("method", sort=False)
-        summary["sd of units"], summary["sd of accuracy"] = by_method[["units", "accuracy"]].std().to_numpy().T
-        summary["evaluations"] = by_method["evaluations"].mean().to_numpy()
-        show(f"{data}: other methods", summary)
-        for value, better in (("accuracy", "higher"), ("units", "lower"), ("gap", "lower")):
-            comparison = jswarm.compare(runs, value, better=better, by="method", baseline="SMPSO-CPA")
-            show(f"{data}: {value} against SMPSO-CPA", comparison.drop(columns=["baseline", "p"]))
+def main(splits, data):
+    runs = saved(jswarm.sweep, f"rivals-{data}", run, splits, {"data": data, "method": METHODS})
+    summary = jswarm.summarize(runs, ["units", "accuracy", "gap"], by="method").drop(columns="diverged")
+    by_method = runs.groupby("method", sort=False)
+    summary["sd of units"], summary["sd of accuracy"] = by_method[["units", "accuracy"]].std().to_numpy().T
+    summary["evaluations"] = by_method["evaluations"].mean().to_numpy()
+    show(f"{data}: other methods", summary)
+    for value, better in (("accuracy", "higher"), ("units", "lower"), ("gap", "lower")):
+        comparison = jswarm.compare(runs, value, better=better, by="method", baseline="SMPSO-CPA")
+        show(f"{data}: {value} against SMPSO-CPA", comparison.drop(columns=["baseline", "p"]))

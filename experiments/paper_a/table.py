@@ -30,12 +30,12 @@ def run_default(key, data):
     return problem.scores(path.variables, path.widths[0], training, test)
 
 
-def main(splits):
+def main(splits, _):
     started = time.perf_counter(), time.process_time()
-    runs = saved(jswarm.sweep, "table", run, splits["table"], {"data": list(PROBLEMS), "method": list(TRAINERS)})
+    runs = saved(jswarm.sweep, "table", run, splits, {"data": list(PROBLEMS), "method": list(TRAINERS)})
     wall, processor = time.perf_counter() - started[0], time.process_time() - started[1]
     print(f"The six cells took {wall:.0f} s ({processor:.0f} s of CPU).\n")
-    default = saved(jswarm.sweep, "default", run_default, splits["table"], {"data": list(PROBLEMS)})
+    default = saved(jswarm.sweep, "default", run_default, splits, {"data": list(PROBLEMS)})
 
     both = pd.concat([runs, default.assign(method="jswarm's default")]).sort_values("data", kind="stable")
     table = jswarm.summarize(both, ["units", "accuracy", "reached_e1"], by=["data", "method"])
@@ -60,5 +60,5 @@ def draw(runs):
         top.axhline(PAPER.cut_below, color="grey", linewidth=0.8, linestyle=":")
         top.set_title(data)
         swarms = part[part["method"] != "CPA"]
-        jswarm.plot_convergence(swarms, "diversity", axes=bottom, xlabel="iteration", log=True)
+        jswarm.plot_convergence(swarms, "diversity", axes=bottom, xlabel="iteration")
     figure.savefig(IMAGES / "paper-a-convergence.png", dpi=90)

@@ -35,8 +35,8 @@ def decay(key, weight_decay):
     return on_training_rows(rivals.run(key, "Iris", "weight-decay pruning", weight_decay))
 
 
-def main(splits):
-    seeds = range(FIRST_SEED, FIRST_SEED + 20)
+def main(splits, _):
+    seeds = range(FIRST_SEED, FIRST_SEED + splits)
 
     def medians(name, function, grid):
         runs = saved(jswarm.sweep, f"tuning-{name}", function, seeds, grid)

@@ -78,7 +78,7 @@ def read_study(path: Path) -> Study:
             raise ValueError("an [ablation] of your own function needs a value and better in [report]")
     within = report.get("within", [])
     refuse_unknown([within] if isinstance(within, str) else within, names, "the grid")
-    options = {name: content[name] for name in ("static", "traced", "width") if name in content}
+    options: dict[str, Any] = {name: content[name] for name in ("static", "traced", "width") if name in content}
     return Study(function, content.get("seeds", 10), grids, parts, report, options)
 
 

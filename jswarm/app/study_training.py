@@ -125,12 +125,12 @@ def _make_optimizer(trainer: str, preset: str | None, settings: dict[str, Any]) 
 def _run(sets: Mapping[tuple, tuple[np.ndarray, np.ndarray]], key: jax.Array, **given: Any) -> dict[str, Any]:
     x, y = sets[_source(given)]
     # TOML has no null.
-    settings = {name: None if isinstance(value, str) and value == "none" else value for name, value in given.items()}
+    settings = {**given, **{name: None for name, value in given.items() if isinstance(value, str) and value == "none"}}
 
     def pick(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names if name in settings}
 
-    trainer, classifies = settings.get("trainer", "smpso"), y.dtype.kind == "i"
+    trainer, classifies = given.get("trainer", "smpso"), y.dtype.kind == "i"
     model = jswarm.MLP(outputs=int(y.max()) + 1 if classifies else 1, **pick("hidden", "activation"))
     preset = _preset(given)
     optimizer = _make_optimizer(trainer, preset, pick(*_settings_of(trainer)))

@@ -1,6 +1,7 @@
 """`jswarm sweep`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -33,7 +34,7 @@ def sweep(
     check_folder(folder)
 
     with ExitStack() as stack:
-        bars = []
+        bars: list[Callable[[int], None]] = []
 
         def show(done: int, total: int) -> None:
             if not bars:

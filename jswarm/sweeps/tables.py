@@ -69,7 +69,7 @@ def format_interval(mean: float, low: float, high: float, digits: int = 3) -> st
         return _format_number(mean, digits)
     largest = math.floor(math.log10(max(abs(low), abs(high))))
     digits = min(7, max(digits, largest - math.floor(math.log10(high - low)) + 1))
-    style = f".{max(0, digits - 1 - largest)}f" if -4 < largest < 7 else f".{digits - 1}e"
+    style = f"z.{max(0, digits - 1 - largest)}f" if -4 < largest < 7 else f".{digits - 1}e"
     return f"{mean:{style}} [{low:{style}}, {high:{style}}]"
 
 
