@@ -106,8 +106,8 @@ METHODS = {
     "jswarm default": run_jswarm,
     "jswarm default, moved by 100": run_jswarm,
     "jswarm pso": lambda seed: run_jswarm(seed, jswarm.pso()),
-    "PySwarms": lambda seed: run_pyswarms(seed, 40, "periodic"),
-    "evosax PSO": lambda seed: run_evosax(seed, 100),
+    "PySwarms": lambda seed: run_pyswarms(seed, 100, "nearest"),
+    "evosax PSO": lambda seed: run_evosax(seed, 400),
     "pymoo PSO": run_pymoo,
     "CMA-ES": run_cma,
 }

@@ -23,9 +23,7 @@ def map_in_chunks(function: Callable[[Any], Any], stacked: Any, chunk: int | Non
     # jit traces the function once, however often it is looked at or called below.
     function = jax.jit(function)
     if chunk is None:
-        jaxpr, _ = trace(function, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), stacked))
-        # On a CPU, vmap turns a convolution into a grouped one, which is slower than a loop.
-        most = 1 if on_cpu() and has_convolution(jaxpr) else max(1, working_bytes() // largest_array(jaxpr))
+        most = _most_at_once(function, stacked)
         # A remainder would be compiled a second time.
         chunk = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
         if 2 * chunk < min(most, count):
@@ -33,3 +31,14 @@ def map_in_chunks(function: Callable[[Any], Any], stacked: Any, chunk: int | Non
     if chunk >= count > 1:
         return jax.vmap(function)(stacked)
     return jax.lax.map(function, stacked, batch_size=chunk if chunk > 1 else None)
+
+
+def _most_at_once(function: Callable[[Any], Any], stacked: Any) -> int:
+    # Arrays that all rows share do not grow with the chunk. An unlikely width tells them from those that do.
+    width = 1021
+    rows = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), stacked)
+    jaxpr, _ = trace(jax.vmap(function), rows)
+    # On a CPU, vmap turns a convolution into a grouped one, which is slower than a loop.
+    if on_cpu() and has_convolution(jaxpr):
+        return 1
+    return max(1, working_bytes() * width // largest_array(jaxpr, multiple_of=width))

@@ -52,10 +52,11 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
             yield from equations(inner)
 
 
-def largest_array(jaxpr: core.ClosedJaxpr) -> int:
-    """The bytes of the largest array that the program makes."""
+def largest_array(jaxpr: core.ClosedJaxpr, multiple_of: int = 1) -> int:
+    """The bytes of the largest array that the program makes, among those whose size is a multiple of a number."""
     avals: list[Any] = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
-    return max((aval.size * aval.dtype.itemsize for aval in avals if hasattr(aval, "dtype")), default=1)
+    arrays = [aval for aval in avals if hasattr(aval, "dtype") and aval.size % multiple_of == 0]
+    return max([1, *(aval.size * aval.dtype.itemsize for aval in arrays)])
 
 
 def has_convolution(jaxpr: core.ClosedJaxpr) -> bool:

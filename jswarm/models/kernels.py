@@ -28,8 +28,8 @@ def fast_sigmoid(x: jax.Array) -> jax.Array:
 
 
 def small_product(weights: jax.Array, columns: jax.Array, precision: Any) -> jax.Array:
-    """`weights @ columns`. A short sum is written out, so that it fuses with the activation that follows."""
-    if len(columns) > 12:
+    """`weights @ columns`. A tiny one is written out, so that it fuses with the activation that follows."""
+    if len(columns) > 8 or columns.size > 1024:
         return jnp.matmul(weights, columns, precision=precision)
     total = weights[:, :1] * columns[:1]
     for index in range(1, len(columns)):

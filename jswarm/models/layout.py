@@ -74,7 +74,11 @@ def _transposed(value: Any) -> Any:
 
 def _elementwise(equation: Any, *inputs: Any) -> jax.Array:
     if equation.primitive.name == "logistic" and inputs[0].dtype == jnp.float32:
-        return fast_sigmoid(inputs[0])
+        if inputs[0].ndim <= 2:
+            return fast_sigmoid(inputs[0])
+        # Images have few channels, so the sigmoid only vectorises apart from the bias, over a flat array.
+        barrier = jax.lax.optimization_barrier
+        return barrier(fast_sigmoid(barrier(inputs[0].ravel()))).reshape(inputs[0].shape)
     return bind(equation, *inputs)[0]
 
 
@@ -83,6 +87,7 @@ def _reduced(equation: Any, transpose: jax.Array) -> jax.Array:
     if equation.primitive.name in ("reduce_sum", "reduce_max") and axis == 1 and len(transpose) <= 12:
         # Written out, a short reduction is one more elementwise step.
         combine = jnp.add if equation.primitive.name == "reduce_sum" else jnp.maximum
+        transpose = jax.lax.optimization_barrier(transpose)
         total = transpose[0]
         for index in range(1, len(transpose)):
             total = combine(total, transpose[index])

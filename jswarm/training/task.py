@@ -49,7 +49,9 @@ class Task(Struct):
 
     def objective(self, variables: Variables, batch: Rows, key: jax.Array) -> jax.Array:
         """What training minimises: the loss in training mode, plus weight decay."""
-        loss = self._in_blocks(lambda *args: self._training_loss(*args)[0], variables, batch, key)
+        # Short blocks leave room in the cache for several particles, which share each block and one product.
+        rows = max(256, self._block_rows // 8)
+        loss = self._in_blocks(lambda *args: self._training_loss(*args)[0], variables, batch, key, rows)
         return loss + self._decay(variables)
 
     def differentiable(self, variables: Variables, batch: Rows, key: jax.Array) -> jax.Array:
@@ -67,7 +69,7 @@ class Task(Struct):
 
             return jax.value_and_grad(of_params, has_aux=True)(variables["params"])
 
-        (loss, others), gradients = self._in_blocks(differentiated, variables, batch, key)
+        (loss, others), gradients = self._in_blocks(differentiated, variables, batch, key, self._block_rows)
         if self.weight_decay is None:
             return loss, gradients, others
         decay, pull = jax.value_and_grad(lambda params: self._decay({**variables, "params": params}))(
@@ -127,14 +129,16 @@ class Task(Struct):
     def _block_rows(self) -> int:
         return max(256, working_bytes() // (2 * self.row_bytes))
 
-    def _in_blocks(self, function: Callable[..., Any], variables: Variables, batch: Rows, key: jax.Array) -> Any:
+    def _in_blocks(
+        self, function: Callable[..., Any], variables: Variables, batch: Rows, key: jax.Array, rows: int
+    ) -> Any:
         # A user's loss, such as F1, need not be a sum over rows, and BatchNorm mixes them.
         separable = isinstance(self.loss, str) and set(variables) == {"params"}
 
         def of_block(block: Rows, number: Any) -> Any:
             return laid_out(function, len(block))(variables, block, jax.random.fold_in(key, number))
 
-        return batch.sum_blocks(of_block, self._block_rows if separable else len(batch))
+        return batch.sum_blocks(of_block, rows if separable else len(batch))
 
     def _training_loss(self, variables: Variables, block: Rows, key: jax.Array) -> tuple[jax.Array, Variables]:
         outputs, updated = self.network.forward(self.restricted(variables), block.x, key)
