@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 METRICS = {"classification": ("accuracy", "balanced_accuracy", "f1"), "regression": ("r2",)}
+_FEWEST_ROWS = 5
 
 
 def choose_metric(metric: str | None, task: str) -> str:
@@ -52,7 +53,9 @@ def choose_offsets(metric: str, logits: np.ndarray, truth: np.ndarray, counts: n
     if metric == "accuracy":
         return np.zeros(len(counts))
     seen = np.bincount(truth, minlength=len(counts))
-    balancing = np.log(seen.max() / np.where(seen > 0, seen, seen.max()))
+    # The probability of a class with a row or two is too rough to be scaled up in full.
+    seen = np.where(seen > 0, seen, seen.max()).clip(min=_FEWEST_ROWS)
+    balancing = np.log(seen.max() / seen)
     if metric == "balanced_accuracy":
         return balancing
     powers = np.linspace(0, 1, 21)

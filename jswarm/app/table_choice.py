@@ -43,6 +43,8 @@ def choose_by_validation(paths: Sequence[Sequence[TableModel]], x: np.ndarray, y
     means = errors.mean(axis=-1)
     gaps = errors - errors[np.unravel_index(means.argmin(), means.shape)]
     noise = _ERRORS * gaps.std(axis=-1) / np.sqrt(len(y))
+    # The best of many is partly lucky, so the last stage, which is almost a linear model, gets more of the doubt.
+    noise[:, -1] *= 2
     as_good = gaps.mean(axis=-1) <= np.maximum(noise, max(_DIFFERENCE, _SHARE / 2 * means.min()))
     stage = int(np.flatnonzero(as_good.any(axis=0))[-1])
     return int(means[:, stage].argmin()), stage

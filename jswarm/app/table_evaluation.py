@@ -96,4 +96,8 @@ def interval(trials: list[Trial], metric: str, counts: np.ndarray | None) -> tup
     else:
         half = 1.96 * np.mean([scoring.error_over_rows(metric, one.truth, one.predicted, counts) for one in trials])
         low, high = float(np.mean(scores) - half), float(np.mean(scores) + half)
-    return low if counts is None else max(low, 0.0), min(high, 1.0)
+    if counts is None:
+        return low, min(high, 1.0)
+    # Scores without any spread still leave doubt: no error in n rows allows an error rate of 3 / n.
+    doubt = 3 / min(counts.sum(), len(trials) * len(trials[0].truth))
+    return float(max(min(low, high - doubt), 0)), min(high, 1.0)

@@ -137,12 +137,14 @@ def settle(
     tiny = not validate and size <= _SWARM_ROWS and (inputs + 1 + logits) * (hidden or 8) <= _SWARM_WEIGHTS
     trainer = trainer or ("smpso" if tiny else "gradient")
     width = 8 if tiny or trainer in SWARMS else 64 if large else 48 if size > _WIDE_ROWS else 16
+    width = hidden or max(width, min(logits, 128))
+    # Under weight decay a spare ReLU gains nothing, so the training objective alone shows how many are needed.
+    # But a very few can all die, and where validation chooses, tanh did as well or better.
+    activation = "tanh" if validate or width < 4 else "relu"
     batch_size = 512 if large else 256 if size > 512 and size * (inputs + logits) > _FULL_BATCH_CELLS else None
     updates = 12_000 if large else 3000 if batch_size else 1200
     program = Program(
-        # Under weight decay a spare ReLU gains nothing, so the training objective alone shows how many are needed.
-        # Where validation chooses, tanh did as well or better.
-        network=MLP((hidden or max(width, min(logits, 128)),), logits, "tanh" if validate else "relu"),
+        network=MLP((width,), logits, activation),
         loss="mse" if task == "regression" else "cross_entropy",
         trainer=trainer,
         preset=preset,

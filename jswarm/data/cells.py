@@ -8,6 +8,7 @@ import pandas as pd
 MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>"})
 # These are gaps only among numbers; elsewhere "-" or "None" can be a category.
 MISSING_NUMBER = MISSING | {"-", "--", ".", "\u2013", "\u2014", "na", "None", "none", "#DIV/0!", "#VALUE!", "#NUM!"}
+TRUTHS = {"TRUE": 1.0, "True": 1.0, "true": 1.0, "FALSE": 0.0, "False": 0.0, "false": 0.0}
 DECIMAL_MARKS = (".", ",")
 
 _SPACES = " \u00a0\u202f\u2009"

@@ -90,9 +90,12 @@ class Table:
     def _read_numbers(self, name: str, text: pd.Series) -> np.ndarray:
         if (plain := self._plain(text)) is not None:
             return plain
-        truth = text.str.lower()
-        if truth.dropna().isin(["true", "false"]).all():
-            return (truth == "true").to_numpy(np.float64, na_value=np.nan)
+        present = text.dropna()
+        if present.isin(cells.TRUTHS).all():
+            return text.map(cells.TRUTHS).to_numpy(np.float64, na_value=np.nan)
+        # So many words in a row settle it, and save matching patterns against a million more.
+        if not any(map(cells.is_number, present.head(1000))):
+            return np.full(len(text), np.nan)
         if self.decimal:
             return cells.parse_numbers(text, self.decimal)
         point, comma = (cells.parse_numbers(text, mark) for mark in cells.DECIMAL_MARKS)

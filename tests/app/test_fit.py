@@ -88,7 +88,7 @@ def test_the_main_job(jswarm_says):
 def test_fit_says_what_it_read_and_repeats_itself(jswarm_says, data, saved):
     _, output, errors = jswarm_says("fit", data, *QUICK)
     assert "120 rows, 3 inputs, target '$x^$'" in errors and "Left out (a row number): 'id'." in errors
-    assert output.startswith("Held-out accuracy  100.0%")
+    assert output.startswith("Held-out accuracy  100.0%  (95% interval 95.8% to 100.0%")  # 1 - 3 / 72 test rows
     again, before = (
         json.loads(jswarm_says("fit", data, *QUICK, "--json")[1]),
         json.loads((saved / "scores.json").read_text()),

@@ -37,6 +37,13 @@ def test_the_shift_raises_the_metric_on_new_rows(metric):
     assert shifted > plain + 0.1
 
 
+def test_a_class_of_one_row_does_not_swamp_the_others():
+    truth = np.repeat([0, 1, 2], [20, 20, 1])
+    logits = np.log([[0.85, 0.1, 0.05], [0.1, 0.85, 0.05], [0.4, 0.4, 0.2]])[truth]
+    offsets = scoring.choose_offsets("balanced_accuracy", logits, truth, np.bincount(truth))
+    np.testing.assert_array_equal((logits + offsets).argmax(axis=1), truth)
+
+
 def test_the_interval_by_hand():
     # Variance 0.025, times 1/5 + 3/7; Student's t with 4 degrees of freedom is 2.776.
     assert scoring.interval_over_splits([0.3, 0.4, 0.5, 0.6, 0.7], 0.3) == pytest.approx((0.152, 0.848), abs=1e-3)

@@ -113,6 +113,12 @@ def test_what_cannot_be_read_is_refused_with_its_cause(file, content, message):
         jswarm.read_table(file(content))
 
 
+def test_true_and_false_are_numbers_as_inputs_and_keep_their_spelling_as_labels(file):
+    problem = pose(open_table(file("x,y\nTRUE,false\nFalse,true\n,true\n")))
+    np.testing.assert_array_equal(problem.columns["x"], [1, 0, np.nan])
+    assert problem.target.labels == ["false", "true"]
+
+
 def test_options_settle_what_is_ambiguous(file):
     assert jswarm.read_table(file("a;b\n1,234;x\n5;y\n"), decimal=",").a.tolist() == [1.234, 5]
     assert jswarm.read_table(file("a;b\n1,234;x\n5;y\n"), decimal=".").a.tolist() == [1234, 5]
