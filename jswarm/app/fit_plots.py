@@ -75,12 +75,12 @@ def plot_confusion(truth: np.ndarray, predicted: np.ndarray, labels: Sequence[ob
     axes.grid(False)
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     figure.colorbar(image, label="share of the true class", shrink=0.8)
-    names = [_short(labels[label]) for label in shown]
+    names = [_short(labels[label]) for label in shown.tolist()]
     slanted = max(map(len, names)) > 3
     axes.set_xticks(range(len(shown)), names, rotation=40 * slanted, ha=("center", "right")[slanted])
     axes.set_yticks(range(len(shown)), names)
     axes.set(xlabel="predicted", ylabel="true")
-    for row, column in np.argwhere(counts):
+    for row, column in np.argwhere(counts).tolist():
         colour = "white" if shares[row, column] > 0.6 else "black"
         size = 10 if len(shown) < 8 else 7
         axes.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", color=colour, fontsize=size)

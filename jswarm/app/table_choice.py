@@ -38,7 +38,10 @@ def draw_validation(problem: Problem, seed: int) -> np.ndarray:
 
 
 def choose_by_validation(paths: Sequence[Sequence[TableModel]], x: np.ndarray, y: np.ndarray) -> tuple[int, int]:
-    """The path and the stage of the narrowest network that these rows cannot tell from the best."""
+    """The path and the stage of the narrowest network that these rows cannot tell from the best.
+
+    The paths come in order of rising weight decay. Where one unit will do, it gets the most decay that will do.
+    """
     errors = np.nan_to_num([[_row_errors(model, x, y) for model in path] for path in paths], nan=1e30)
     means = errors.mean(axis=-1)
     gaps = errors - errors[np.unravel_index(means.argmin(), means.shape)]
@@ -46,6 +49,8 @@ def choose_by_validation(paths: Sequence[Sequence[TableModel]], x: np.ndarray, y
     # The best of many is partly lucky, so the last stage, which is almost a linear model, gets more of the doubt.
     noise[:, -1] *= 2
     as_good = gaps.mean(axis=-1) <= np.maximum(noise, max(_DIFFERENCE, _SHARE / 2 * means.min()))
+    if as_good[:, -1].any():
+        return int(np.flatnonzero(as_good[:, -1])[-1]), means.shape[1] - 1
     stage = int(np.flatnonzero(as_good.any(axis=0))[-1])
     return int(means[:, stage].argmin()), stage
 
