@@ -61,7 +61,8 @@ def plot_bands(
         axes.fill_between(places, low, high, color=lines[name].get_color(), alpha=0.18, linewidth=0)
         medians.extend(median[np.isfinite(median)])
     if log is None:
-        log = bool(medians) and 0 < 30 * min(medians) < max(medians)
+        # A loss that reaches exactly 0 leaves by the bottom of the picture.
+        log = bool(medians) and 0 < 30 * min((value for value in medians if value != 0), default=0) < max(medians)
     axes.set(xlabel=literal(xlabel), ylabel=literal(ylabel), yscale="log" if log else "linear")
     add_legend(axes, lines)
     return figure
