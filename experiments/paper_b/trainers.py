@@ -45,7 +45,9 @@ def methods(rows):
     readout, swarm = (jswarm.image_recipe(rows, 10, trainer=name) for name in ("readout", "swarm"))
     return {
         "readout": by_recipe(readout),
-        "readout, filters unsearched": by_recipe(changed(readout, optimizer=jswarm.readout(search=False), steps=1)),
+        "readout, filters unsearched": by_recipe(
+            changed(readout, optimizer=readout.arguments["optimizer"].replace(swarm=None), steps=1)
+        ),
         "swarm": by_recipe(swarm, watch=True),
         "evosax PSO": peers.evosax_pso(swarm),
         "evosax OpenAI-ES": peers.evosax_es(swarm),

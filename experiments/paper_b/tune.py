@@ -10,10 +10,10 @@ STEPS, IMAGES_SEEN = 200, 12_000
 
 def candidates():
     recipe = jswarm.image_recipe(10_000, 10, trainer="swarm", steps=STEPS)
-    for speed, social in [(0.1, 4.0), (0.25, 4.0), (0.25, 8.0)]:
+    for speed, social in [(0.1, 4.0), (0.25, 4.0)]:
         swarm = restless_swarm(STEPS, speed, social)
         yield f"swarm speed={speed} social={social}", by_recipe(changed(recipe, optimizer=swarm))
-    for inertia, one_batch in [(0.75, False), (0.9, False), (0.75, True)]:
+    for inertia, one_batch in [(0.75, False), (0.75, True)]:
         yield (
             f"evosax PSO inertia={inertia} one_batch={one_batch}",
             peers.evosax_pso(recipe, inertia, one_batch=one_batch),
@@ -22,7 +22,7 @@ def candidates():
         yield f"evosax ES rate={rate}", peers.evosax_es(recipe, rate)
     for rate in (0.05, 0.15, 0.4):
         yield f"MLP-CNN rate={rate}", baselines.mlp_cnn(10, IMAGES_SEEN, rate)
-    for rate, prototypes in [(0.003, 100), (0.01, 100), (0.01, 20), (0.01, 300)]:
+    for rate, prototypes in [(0.003, 100), (0.01, 100), (0.01, 300)]:
         yield f"WCNN rate={rate} prototypes={prototypes}", baselines.wcnn(10, IMAGES_SEEN, rate, prototypes)
     for cost in (0.003, 0.02, 0.1):
         yield f"SVM-ELM cost={cost}", baselines.svm_elm(cost)

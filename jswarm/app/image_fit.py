@@ -110,7 +110,7 @@ def _check(options: FitOptions, asked: ImageOptions) -> str:
         raise ValueError(f"--prune takes the share of multiply-adds to keep, between 0 and 1, not {asked.prune}")
     if asked.dropout is not None and trainer == "readout":
         raise ValueError("--dropout does not apply to readout, whose ridge term stands for fixed dropout")
-    _recipe(options, asked, trainer, rows=1, classes=2)
+    _recipe(options, asked, trainer, (1, 28, 28), classes=2)
     return trainer
 
 
@@ -138,16 +138,20 @@ def _split(part: Part, seed: int) -> tuple[Part, Part]:
     return (x[train], y[train]), (x[test], y[test])
 
 
-def _recipe(options: FitOptions, asked: ImageOptions, trainer: str, rows: int, classes: int) -> ImageRecipe:
+def _recipe(
+    options: FitOptions, asked: ImageOptions, trainer: str, shape: tuple[int, ...], classes: int
+) -> ImageRecipe:
     network: dict[str, Any] = {} if asked.dropout is None else {"dropout": asked.dropout}
     length: dict[str, Any] = {"epochs": asked.epochs, "steps": options.steps}
-    return image_recipe(rows, classes, trainer=trainer, preset=options.preset, **length, **network)
+    return image_recipe(
+        shape[0], classes, size=(shape[1], shape[2]), trainer=trainer, preset=options.preset, **length, **network
+    )
 
 
 def _train(
     images: ImageSet, options: FitOptions, asked: ImageOptions, trainer: str, data: Part, seed: int, name: str
 ) -> _Run:
-    recipe, key = _recipe(options, asked, trainer, len(data[0]), len(images.labels)), jax.random.key(seed)
+    recipe, key = _recipe(options, asked, trainer, data[0].shape, len(images.labels)), jax.random.key(seed)
 
     def run(function: Any, name: str, *args: Any) -> Any:
         checkpoint = asked.checkpoint and Checkpoint(asked.checkpoint / f"{name}.safetensors")

@@ -45,7 +45,7 @@ class PDCNN(nn.Module):
         dropout: "fixed" drops each unit of F6 with chance `rate`; "adaptive" keeps it with the sigmoid of its
             pre-activation; "none". Outside training both give their expectation.
         rate: The chance of a drop under fixed dropout.
-        filters: How C1 and C3 start: as "noise", or "smooth" with a mean of zero, which finds edges untrained.
+        filters: How the filters start: as "noise", or "smooth" with a mean of zero, which finds edges untrained.
     """
 
     outputs: int = 10
@@ -102,7 +102,7 @@ class PDCNN(nn.Module):
         x = _as_floats(images)
         for index, (maps, stage) in enumerate(zip(self.maps, self.stages(*x.shape[1:3]), strict=True)):
             name = f"C{2 * index + 1}"
-            start = _smooth_filters if self.filters == "smooth" and name != "C5" else _NOISE
+            start = _smooth_filters if self.filters == "smooth" else _NOISE
             x = nn.Conv(maps, stage.kernel, padding="VALID", kernel_init=start, name=name)(x)
             # The activations are monotone, so taking the maximum first saves three quarters of the work after it.
             if self.pooling == "max":
@@ -147,7 +147,8 @@ class PoolingWeights(nn.Module):
 def _smooth_filters(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> jax.Array:
     noise = _NOISE(key, shape, dtype)
     if shape[0] * shape[1] == 1:
-        return noise
+        # Its inputs are all positive, so with any other mean a unit would be always on or always off.
+        return noise - noise.mean(axis=2, keepdims=True) if shape[2] > 1 else noise
     rows, columns = (
         np.exp(-(np.subtract.outer(range(side), range(side)) ** 2) / 2).astype(dtype) for side in shape[:2]
     )

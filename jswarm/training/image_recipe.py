@@ -22,11 +22,7 @@ TRAINERS = ("hybrid", "gradient", "readout", "swarm")
 _BATCH, _PARTICLES, _UPDATES = 32, 2, 10
 _JITTER = Jitter(shift=0.04, degrees=8, zoom=0.08)
 _CALIBRATION_ROWS = 2000
-# Least squares can afford thousands of features, and a swarm only a few thousand weights.
-_WITHOUT_GRADIENTS: dict[str, dict[str, Any]] = {
-    "readout": {"maps": (32, 64, 256), "pooling": "mean"},
-    "swarm": {"maps": (4, 8, 16), "rate": 0.0},
-}
+_READOUT_FEATURES = 6144
 _SHALLOW: dict[str, Any] = {"hidden": 0, "kernels": (5, 5, 1), "normalize": False, "filters": "smooth"}
 
 
@@ -46,6 +42,7 @@ def image_recipe(
     rows: int,
     classes: int,
     *,
+    size: tuple[int, int] = (28, 28),
     trainer: str = "hybrid",
     preset: str = "default",
     epochs: float | None = None,
@@ -57,6 +54,7 @@ def image_recipe(
     Args:
         rows: The number of training images.
         classes: The number of classes.
+        size: The height and width of the images.
         trainer: "hybrid"; "gradient", its control, which is Adam alone on as many batches; "readout"; or "swarm".
         preset: "default", or "paper" for sigmoids and squared error at LeNet-5's sizes, without augmentation.
         epochs: Passes over the images, by all particles together where they take gradients. By default 3 for
@@ -74,8 +72,8 @@ def image_recipe(
     require_count("steps", 1 if steps is None else steps)
     if preset == "paper":
         model, loss = PDCNN.paper(classes, **network), "softmax_mse"
-    elif trainer in _WITHOUT_GRADIENTS:
-        model, loss = PDCNN(classes, **_SHALLOW | _WITHOUT_GRADIENTS[trainer] | network), "cross_entropy"
+    elif trainer in ("readout", "swarm"):
+        model, loss = PDCNN(classes, **_shallow(trainer, rows, size) | network), "cross_entropy"
     else:
         model, loss = PDCNN(classes, **network), "smoothed_cross_entropy"
 
@@ -84,14 +82,11 @@ def image_recipe(
 
     arguments: dict[str, Any] = {"loss": loss}
     if trainer == "readout":
-        arguments |= {
-            "optimizer": readout(pso(6, spread="model")),
-            "batch_size": 512,
-            "steps": count(512, 16),
-            "frozen": _is_deep,
-        }
+        # The fewer the rows, the more ridge they need.
+        optimizer = readout(pso(6, spread="model"), dropout=min(40 / rows, 0.1))
+        arguments |= {"optimizer": optimizer, "batch_size": 512, "steps": count(512, 10), "frozen": _is_deep}
     elif trainer == "swarm":
-        length = count(_BATCH, 1000)
+        length = count(_BATCH, 600)
         arguments |= {"optimizer": restless_swarm(length), "batch_size": _BATCH, "steps": length}
     else:
         epochs = epochs or min(max(3 * math.sqrt(60_000 / rows), 3), 100)
@@ -119,6 +114,16 @@ def prune_and_tune(
     small = prune(recipe.model, variables, x if len(x) <= _CALIBRATION_ROWS else x[rows], multiply_adds=float(share))
     fit = dataclasses.replace(recipe, model=small.model).train(data, train_key, variables=small.variables, **changes)
     return dataclasses.replace(small, variables=fit.variables)
+
+
+def _shallow(trainer: str, rows: int, size: tuple[int, int]) -> dict[str, Any]:
+    """Networks without F6. A swarm can afford only a few thousand weights, and least squares thousands of features."""
+    if trainer == "swarm":
+        return _SHALLOW | {"maps": (4, 8, 16), "rate": 0.0}
+    probe = PDCNN(**_SHALLOW, maps=(1, 1, 1))
+    variables = jax.eval_shape(probe.init, jax.random.key(0), jax.ShapeDtypeStruct((1, *size), "uint8"))
+    places = variables["params"]["output"]["kernel"].shape[0]
+    return _SHALLOW | {"maps": (32, 64, max(16, min(_READOUT_FEATURES, 2 * rows) // places)), "pooling": "mean"}
 
 
 def restless_swarm(steps: int, speed: float = 0.1, social: float = 4.0) -> Swarm:

@@ -23,7 +23,7 @@ class Sums(Struct):
         return cls(
             features=weighted.sum(axis=1),
             targets=_product(shares, targets),
-            gram=_product(weighted, shifted),
+            gram=_symmetric_product(weighted, shifted),
             cross=_product(weighted, targets),
         )
 
@@ -68,6 +68,16 @@ def _ridge(dropout: Any) -> Any:
 
 def _inverse_root(squares: jax.Array) -> jax.Array:
     return jnp.where(squares > 1e-20, jax.lax.rsqrt(squares), 0)
+
+
+def _symmetric_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """A product that is known to be symmetric, in little over half the work."""
+    half = len(left) // 2
+    if half < 1024:
+        return _product(left, right)
+    corner = _product(left[:half], right[:, half:])
+    first, last = _symmetric_product(left[:half], right[:, :half]), _symmetric_product(left[half:], right[:, half:])
+    return jnp.block([[first, corner], [corner.T, last]])
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 
 import jswarm
 from jswarm.core.jaxprs import equations, trace
-from jswarm.training.ridge import left_out_error
+from jswarm.training.ridge import Sums, left_out_error
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
@@ -24,6 +24,12 @@ def test_the_left_out_error_is_that_of_really_leaving_each_row_out(width):
     x, y, weights = RANDOM.random((12, width)) + 1, RANDOM.random((12, 2)), RANDOM.dirichlet(np.full(12, 5))
     errors = [y[row] - ridge(x, y, weights, 0.1, np.arange(12) != row)(x[[row]])[0] for row in range(12)]
     assert jax.jit(left_out_error)(x, y, weights, 0.1) == pytest.approx(weights @ np.square(errors).sum(1), rel=2e-3)
+
+
+def test_a_wide_gram_matrix_is_put_together_from_its_halves():
+    x = RANDOM.normal(size=(3, 2049)).astype("f")
+    shares = np.array([0.2, 0.3, 0.5], "f")
+    np.testing.assert_allclose(jax.jit(Sums.of)(x, x[:, :1], shares).gram, x.T * shares @ x, atol=1e-5)
 
 
 def test_the_output_layer_is_the_ridge_solution_over_all_blocks():
