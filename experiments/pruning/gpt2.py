@@ -22,7 +22,7 @@ import jswarm
 from experiments.pruning.setting import RUNS
 
 REPOSITORY = "distilbert/distilgpt2"
-LENGTH, STATISTICS, HELD_OUT = 128, 96, 32  # tokens in a sequence, and sequences for each purpose
+LENGTH, STATISTICS, HELD_OUT = 128, 64, 32  # tokens in a sequence, and sequences for each purpose
 
 
 class Block(nn.Module):
@@ -60,7 +60,7 @@ def pretrained():
 
 def texts():
     """Sequences for the statistics, others of the same kind, and some of another kind."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
     def sequences(text):
         # Python's help topics repeat each other, which would leak paragraphs into the held-out part.

@@ -78,14 +78,14 @@ CRITERIA = {
 
 def tensors(part):
     x, y = fashion(part)
-    return torch.from_numpy(x).permute(0, 3, 1, 2), torch.from_numpy(y).long()
+    return torch.from_numpy(x.reshape(-1, 1, 28, 28)), torch.from_numpy(y).long()
 
 
 def fit(model, epochs, rate, seed, sgd=False):
     """AdamW on a cosine schedule, as `networks.fine_tuned`; or SGD with the defaults of Neuron Merging's code."""
     x, y = tensors("train")
     generator, per_epoch = np.random.default_rng(seed), len(x) // BATCH
-    model = model.to(memory_format=torch.channels_last).train()
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=True)
     if sgd:
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4, fused=True)
@@ -109,7 +109,8 @@ def train():
         for name, epochs in EPOCHS.items():
             if not (path := RUNS / f"{name}-{seed}.safetensors").exists():
                 torch.manual_seed(seed)
-                model = fit(NETWORKS[name.removesuffix("-sgd")](), epochs, 3e-3, seed, sgd=name.endswith("-sgd"))
+                model = NETWORKS[name.removesuffix("-sgd")]().to(memory_format=torch.channels_last)
+                model = fit(model, epochs, 3e-3, seed, sgd=name.endswith("-sgd"))
                 RUNS.mkdir(parents=True, exist_ok=True)
                 save_file({key: value.contiguous().numpy() for key, value in model.state_dict().items()}, path)
                 print(name, seed, accuracy(model, *tensors("t10k")), flush=True)
@@ -197,7 +198,6 @@ def prune():
                 for criterion in criteria:
                     for globally in (False, True):
                         if (small := within(model, gradients, criterion, budget, globally)) is not None:
-                            small = small.to(memory_format=torch.channels_last)
                             found[criterion + ", global" * globally] = refresh(small, x[: ROWS[name]])
                 scores = {label: accuracy(small, x[-1000:], y[-1000:]) for label, small in found.items()}
                 label = max(scores, key=scores.get)

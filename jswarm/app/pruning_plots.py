@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
@@ -71,6 +71,8 @@ def plot_pruning_curve(
         sizes, scores = zip(*(point(fraction, options) for fraction in sorted({*keep, 1.0})), strict=True)
         (drawn[label],) = axes.plot(sizes, scores, marker="o", markersize=4, **series_style(index))
     axes.set(xscale="log", xlabel=size.replace("_", "-"), ylabel="score" if score else "accuracy")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(NullFormatter())
     if score is None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     add_legend(axes, drawn)
@@ -105,6 +107,7 @@ def plot_correlations(
     image = axes.imshow(matrix[np.ix_(order, order)], cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
     figure.colorbar(image, ax=axes, label="correlation")
     axes.set_title(literal(structure.groups[group].name))
+    axes.tick_params("x", labelrotation=90)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_label_text("unit" if len(order) <= _MOST_TICKS else "units, sorted by likeness")
         if len(order) <= _MOST_TICKS:

@@ -34,7 +34,8 @@ def shapes(equation: core.JaxprEqn) -> list[tuple[int, ...]]:
 
 
 def crosses(equation: core.JaxprEqn, what: str) -> str:
-    scope = str(equation.source_info.name_stack).partition("/")[2]
+    # The first name is the model's own, and one with brackets is a transformation such as vmap.
+    scope = "/".join(name for name in str(equation.source_info.name_stack).split("/")[1:] if "(" not in name)
     return f"its units cross {what}" + (f" in {scope}" if scope else "")
 
 
