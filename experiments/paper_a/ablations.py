@@ -46,6 +46,7 @@ def main(splits, data):
             table[f"change in {value}{end}"] = table["without"].map(effects[f"difference{end}"])
         table[f"p, {value}"] = table["without"].map(effects["p_holm"])
     show(f"{data}: SMPSO-CPA without each part", table)
+    show(f"{data}: the final training error without each part", ablation.effects("error", better="lower"))
 
     runs = saved(jswarm.sweep, f"thresholds-{data}", run, min(splits, 20), {"data": data, **WHOLE, **THRESHOLDS})
     runs = runs.rename(columns={"merge_above": "h1", "fold_below": "h2"})

@@ -58,7 +58,7 @@ def main(splits, data):
     summary = jswarm.summarize(runs, ["units", "accuracy", "gap"], by="method").drop(columns="diverged")
     by_method = runs.groupby("method", sort=False)
     summary["sd of units"], summary["sd of accuracy"] = by_method[["units", "accuracy"]].std().to_numpy().T
-    summary["evaluations"] = by_method["evaluations"].mean().to_numpy()
+    summary[["evaluations", "reached_e1"]] = by_method[["evaluations", "reached_e1"]].mean().to_numpy()
     show(f"{data}: other methods", summary)
     for value, better in (("accuracy", "higher"), ("units", "lower"), ("gap", "lower")):
         comparison = jswarm.compare(runs, value, better=better, by="method", baseline="SMPSO-CPA")
