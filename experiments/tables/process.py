@@ -17,13 +17,15 @@ import pyarrow.csv
 from experiments.tables.peers import RUNS
 
 IMPORTS = [sys.executable, "-c", "import jax, flax.linen, optax, sklearn.linear_model"]
+# A second run finds Python's own cache of compiled modules too.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 FIT = [sys.executable, "-m", "jswarm", "fit"]
 
 
 def measure(command):
     """Wall seconds, CPU seconds, peak gigabytes, and standard output."""
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=ENVIRONMENT) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -152,8 +152,10 @@ def settle(
         batch_size=batch_size,
         keep=0.6 if validate or tiny else 0.7,
     )
-    if weight_decay is not None or large or not validate:
+    if weight_decay is not None or not validate:
         penalties: tuple[float, ...] = (0.4 if tiny else 1.2,)
+    elif large:
+        penalties = (2.0, 20.0)
     else:
         penalties = (0.05, 0.4, 3.0) if task == "classification" else (0.1, 1.0, 6.0)
     judge = "validation" if validate else "loop" if tiny else "objective"
