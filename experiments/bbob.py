@@ -1,7 +1,7 @@
 """The default optimiser beside its peers on BBOB, through `ioh`, at equal evaluations.
 
     uv run --group benchmark python -m experiments.bbob tune     # settings for the peers, on instances 1 and 2
-    uv run --group benchmark python -m experiments.bbob          # the table, on instances 6 to 8
+    uv run --group benchmark python -m experiments.bbob          # the table, on instance 6
 
 Each finished run is appended to experiments/runs/bbob.jsonl, so running again resumes.
 """
@@ -146,12 +146,13 @@ def main():
     if sys.argv[1:] == ["tune"]:
         print(measure(CANDIDATES, (10,), (1, 2)).groupby("method").targets.mean().round(1).to_string())
         return
-    table = measure(METHODS, BUDGETS, (6, 7, 8))
+    table = measure(METHODS, BUDGETS, (6,))
     ranked = table[~table.method.str.contains("moved|jswarm pso")]
     table["rank"] = ranked.groupby(["dimensions", "function", "seed"]).error.rank()
-    by_instance = table.groupby(["dimensions", "method", "seed"], sort=False)[["targets", "rank"]].mean()
-    summary = by_instance.groupby(["dimensions", "method"], sort=False).agg(["mean", "min", "max"])
-    print(summary.round(2).to_string())
+    # The intervals are over the functions.
+    cases = table.assign(seed=100 * table.seed + table.function)
+    print(jswarm.to_markdown(jswarm.summarize(cases, "targets", by=["dimensions", "method"])))
+    print(table.groupby(["dimensions", "method"], sort=False)["rank"].mean().dropna().round(2).to_string())
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ def iris():
         "evosax, vmap over seeds": "swarm_evosax",
         "evosax, a loop over seeds": "swarm_evosax_looped",
         "PySwarms": "swarm_pyswarms",
+        "jswarm, SMPSO": "swarm_smpso",
     }
     for label, function in contenders.items():
         result = run(function, name)

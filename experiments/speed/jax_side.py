@@ -51,16 +51,20 @@ def problem(shape):
     )
 
 
-def swarm_jswarm(name, steps=None):
+def swarm_jswarm(name, steps=None, swarm=jswarm.pso):
     shape = SWARMS[name] if isinstance(name, str) else name
     model, data, _ = problem(shape)
-    optimizer = jswarm.pso(shape.particles, spread=(-1.0, 1.0))
+    optimizer = swarm(shape.particles, spread=(-1.0, 1.0))
 
     def run(key):
         fit = jswarm.train(model, data, key, optimizer=optimizer, steps=steps or shape.steps, loss="sigmoid_mse")
         return {"loss": fit.loss}
 
     return lambda: run(KEY)["loss"] if shape.seeds == 1 else jswarm.sweep(run, seeds=shape.seeds).loss.median()
+
+
+def swarm_smpso(name):
+    return swarm_jswarm(name, swarm=jswarm.smpso)
 
 
 def steps_to_reach(name, goal):
