@@ -28,7 +28,7 @@ def on_one_device():
     return sweep(devices=jax.local_devices()[:1])
 
 
-def test_killed_on_four_devices_and_resumed_on_one(tmp_path, on_one_device):
+def test_killed_on_four_devices_and_resumed_on_fewer(tmp_path, on_one_device):
     if jax.default_backend() != "cpu":
         pytest.skip("simulated devices are CPUs, which round unlike this accelerator")
     command = [sys.executable, SCRIPT, tmp_path, str(SEEDS), "stall"]
