@@ -50,7 +50,7 @@ def _descent(model, steps, optimizer):
     return fit
 
 
-def mlp_cnn(classes, images_seen, rate=0.2):
+def mlp_cnn(classes, images_seen, rate=0.1):
     """More maps than LeNet's 6 and 16, an MLP head, and plain gradient descent with a falling rate."""
     model = CNN((16, 32), (128,), classes)
 

@@ -15,7 +15,7 @@ from jswarm.training.rows import Rows
 POPULATION = 32
 
 
-def evosax_pso(recipe, inertia=0.75, pull=1.5, spread=0.2, one_batch=False):
+def evosax_pso(recipe, inertia=0.75, pull=1.5, spread=0.2, one_batch=True):
     """It never scores a best again, so `one_batch` offers it a fixed loss, on 8 times the rows for fewer steps."""
 
     def begin(key, params, score, steps, inertia, pull, spread):
