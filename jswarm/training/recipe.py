@@ -110,8 +110,9 @@ def named_trainer(name: str, preset: str = "default", **settings: Any) -> Any:
             "max_velocity": 0.5,
             "spread": (-1.0, 1.0),
         }
+        staged: dict[str, Any] = {"toward": "origin"}
         trainers = {
-            "smpso": lambda: smpso(**(shared | {"toward": "origin"} | settings)),
+            "smpso": lambda: smpso(**(shared | staged | settings)),
             "pso": lambda: pso(**(shared | settings)),
             "gradient": lambda: optax.sgd(10.0, momentum=0.9),
         }
