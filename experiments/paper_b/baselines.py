@@ -1,4 +1,4 @@
-"""The paper's three baselines, as we read its one sentence on each. `tune.py` chose their defaults.
+"""The paper's three baselines, as we read its one sentence on each. `tune.py` tries other settings.
 
 Each function returns a method: a function of (training part, test part, seed) that returns a record.
 """

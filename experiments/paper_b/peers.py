@@ -1,4 +1,4 @@
-"""evosax's algorithms on the `swarm` trainer's network, batches and compiled loss. `tune.py` chose their defaults."""
+"""evosax's algorithms on the `swarm` trainer's network, batches and compiled loss. `tune.py` tries other settings."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""The settings tried for the baselines and the gradient-free methods, in short runs scored on validation images."""
+"""Settings to compare for the baselines and the gradient-free methods, in short runs scored on validation images."""
 
 import jswarm
 from experiments.paper_b import baselines, peers
