@@ -152,7 +152,7 @@ def test_mistakes_are_named(settings, message):
 
 def test_losses_that_differ_only_in_their_gradient_are_not_confused(start):
     def with_slope(slope):
-        total = jax.custom_vjp(jnp.sum)
+        total = jax.custom_vjp(lambda outputs: outputs.sum())
         total.defvjp(lambda outputs: (outputs.sum(), outputs), lambda outputs, _: (jnp.full_like(outputs, slope),))
         return lambda outputs, y: total(outputs)
 
