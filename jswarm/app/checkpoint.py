@@ -14,6 +14,7 @@ import safetensors
 import safetensors.flax
 
 from jswarm.core.files import write_whole
+from jswarm.core.keys import is_key
 from jswarm.core.loop import Run
 from jswarm.core.struct import Struct
 from jswarm.core.tracing import Keyed, Traced
@@ -57,13 +58,9 @@ def load_state[T](path: str | os.PathLike[str], like: T) -> T:
     return _read(Path(path), like, {})
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _arrays(tree: Any) -> dict[str, jax.Array]:
     return {
-        jax.tree_util.keystr(path): jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+        jax.tree_util.keystr(path): jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
@@ -93,7 +90,7 @@ def _read[T](path: Path, like: T, identity: dict[str, str]) -> T:
         part = (differing or ["kind"])[0].lstrip(".").split("@")[0]
         raise ValueError(f"{path} holds a different run (its {part} differs): name another file, or delete this one")
     leaves = [
-        jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf)) if _is_key(leaf) else stored[name]
+        jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf)) if is_key(leaf) else stored[name]
         for name, leaf in zip(wanted, jax.tree.leaves(like), strict=True)
     ]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
@@ -119,5 +116,5 @@ def _identify(value: Any, name: str) -> dict[str, str]:
         if callable(leaf) or isinstance(leaf, str):
             digest.update(getattr(leaf, "__qualname__", leaf if isinstance(leaf, str) else "").encode())
         else:
-            digest.update(np.ascontiguousarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf).view(np.uint8))
+            digest.update(np.ascontiguousarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).view(np.uint8))
     return {name: digest.hexdigest()[:16]}

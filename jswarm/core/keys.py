@@ -8,9 +8,9 @@ _FAST = "philox4x32"
 
 def fast_key(key: jax.Array) -> jax.Array:
     """A Philox key made from any key. On a CPU it draws several times faster than JAX's default."""
-    if not isinstance(key, jax.Array) or not (key.dtype == jnp.uint32 or _is_typed(key)):
+    if not isinstance(key, jax.Array) or not (key.dtype == jnp.uint32 or is_key(key)):
         raise ValueError(f"key must be a JAX random key such as jax.random.key(0), not {type(key).__name__}")
-    if _is_typed(key) and jax.random.key_impl(key) == _FAST:
+    if is_key(key) and jax.random.key_impl(key) == _FAST:
         return key
     return jax.random.wrap_key_data(jax.random.key_data(key)[-2:], impl=_FAST)
 
@@ -24,5 +24,6 @@ def uniform_pair(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> tu
     return high, low
 
 
-def _is_typed(key: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+def is_key(leaf: object) -> bool:
+    """Whether this is a typed random key, which NumPy cannot hold."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -13,6 +13,7 @@ import jax
 import joblib
 import numpy as np
 
+from jswarm.core.keys import is_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
 from jswarm.sweeps.program import Chunk, Program, count_rows, join_rows, take_rows
@@ -191,7 +192,7 @@ class _KeyBits(Struct):
 
 def _unwrap_keys(tree: Any) -> Any:
     def unwrap(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return _KeyBits(bits=jax.random.key_data(leaf), generator=jax.random.key_impl(leaf))
         return leaf
 
