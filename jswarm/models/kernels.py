@@ -1,40 +1,81 @@
 """Forms of a few operations that XLA compiles better for a CPU."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jswarm.core.jaxprs import bind
 
-# A minimax fit of 2**f - 1 on [0, 1], highest power first, with a relative error under 1e-7.
-_EXP2 = (0.0018671304466621047, 0.009017029521066741, 0.055799913680504076, 0.2401644499951795, 0.6931513118180237)
-# Adding this leaves a small whole number, plus the exponent's bias, in the low bits of a float32.
-_TO_EXPONENT = 1.5 * 2**23 + 127
+# 2**f is p(f) / p(-f) on [-1/2, 1/2]. These are the coefficients of p, highest power first: for float32 a minimax fit
+# with a relative error of 4e-7, and for float64 the Pade approximant of order 6.
+_PADE = [
+    math.comb(6, power) * math.factorial(12 - power) / math.factorial(6) * math.log(2) ** (power - 6)
+    for power in range(6, -1, -1)
+]
+EXP2_FITS = {jnp.dtype("float32"): (1.0, 8.677838861738289, 25.039106748638275), jnp.dtype("float64"): tuple(_PADE)}
 
 
 def fast_sigmoid(x: jax.Array) -> jax.Array:
-    """The float32 sigmoid, to within rounding, without the special cases that XLA's `exp` pays for."""
-    power = x * -math.log2(math.e)
-    power = jnp.where(power > 126, 126, jnp.where(power < -126, -126, power))
-    whole = jnp.floor(power)
-    fraction = power - whole
-    series = jnp.full_like(x, _EXP2[0])
-    for coefficient in (*_EXP2[1:], 1.0):
-        series = series * fraction + coefficient
-    exponent = jax.lax.bitcast_convert_type(whole + _TO_EXPONENT, jnp.int32) << 23
-    return 1 / (1 + series * jax.lax.bitcast_convert_type(exponent, jnp.float32))
+    """The sigmoid, to within a few roundings, with one division and none of the special cases of XLA's `exp`."""
+    fit, info = EXP2_FITS[x.dtype], jnp.finfo(x.dtype)
+    # Two selects compile to a minimum and a maximum, and `clip` to twice as much.
+    limit = (info.maxexp - 2) * math.log(2)
+    x = jnp.where(x > limit, limit, x)
+    power = jnp.where(x < -limit, -limit, x) * -math.log2(math.e)
+    # Adding this rounds to a whole number, and leaves it with the exponent's bias in the low bits.
+    rounder = 1.5 * 2**info.nmant + info.maxexp - 1
+    shifted = power + rounder
+    fraction = power + (rounder - shifted)
+    exponent = jax.lax.bitcast_convert_type(shifted, f"int{info.bits}") << info.nmant
+    even, odd = _horner(fit[::2], fraction * fraction), _horner(fit[1::2], fraction * fraction) * fraction
+    return (even - odd) / (even - odd + (even + odd) * jax.lax.bitcast_convert_type(exponent, x.dtype))
+
+
+def _horner(coefficients: tuple[float, ...], x: jax.Array) -> Any:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
 def small_product(weights: jax.Array, columns: jax.Array, precision: Any) -> jax.Array:
-    """`weights @ columns`. A tiny one is written out, so that it fuses with the activation that follows."""
-    if len(columns) > 8 or columns.size > 1024:
+    """`weights @ columns`. A small one is written out, as a library call would cost more than its arithmetic."""
+    # Written out, it reads all the columns again for each row of weights, so they should fit the nearest cache.
+    if len(columns) > 16 or (columns.nbytes > 24_000 and weights.size > 64):
         return jnp.matmul(weights, columns, precision=precision)
     total = weights[:, :1] * columns[:1]
     for index in range(1, len(columns)):
         total += weights[:, index : index + 1] * columns[index : index + 1]
     return total
+
+
+def is_plain_convolution(equation: Any) -> bool:
+    """Whether it is two-dimensional, in Flax's order of axes and one type, with a small kernel and no groups."""
+    params, (images, kernel) = equation.params, (variable.aval for variable in equation.invars)
+    result = equation.outvars[0].aval
+    ones = {
+        *params["lhs_dilation"],
+        *params["rhs_dilation"],
+        params["batch_group_count"],
+        params["feature_group_count"],
+    }
+    usual = tuple(params["dimension_numbers"]) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+    small = math.prod(kernel.shape[:3]) <= 128 and result.size > 0
+    return usual and small and ones == {1} and images.dtype == result.dtype
+
+
+def rows_last_convolution(equation: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A plain convolution of (height, width, channels, rows), written out as one sum of shifted copies."""
+    params, (_, height, width, maps) = equation.params, equation.outvars[0].aval.shape
+    padding = [*((low, high, 0) for low, high in params["padding"]), (0, 0, 0), (0, 0, 0)]
+    images, (down, across) = jax.lax.pad(images, jnp.zeros((), images.dtype), padding), params["window_strides"]
+    shifted = [
+        images[i : i + (height - 1) * down + 1 : down, j : j + (width - 1) * across + 1 : across]
+        for i, j in np.ndindex(kernel.shape[:2])
+    ]
+    planes = [copy[:, :, channel, None] for copy in shifted for channel in range(images.shape[2])]
+    return functools.reduce(jnp.add, map(jnp.multiply, planes, kernel.reshape(-1, 1, 1, maps, 1)))
 
 
 def canonical_convolution(equation: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -1,19 +1,29 @@
 """A pass over a traced model and loss that lays the same arithmetic out for a CPU.
 
-A narrow layer wastes vector lanes when its features are the last axis, so activations are kept transposed, with the
-rows last. The pass sees only primitives, so users' own models gain as the built-in ones do. It inlines custom
+A narrow layer wastes vector lanes when its units or maps are the last axis, so its activations are kept with the rows
+last. The pass sees only primitives, so users' own models gain as the built-in ones do. It inlines custom
 derivative rules: differentiate first, and apply it to the result.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jswarm.core.chunks import on_cpu
 from jswarm.core.jaxprs import bind, interpret, trace
-from jswarm.models.kernels import canonical_convolution, fast_sigmoid, small_product
+from jswarm.models.kernels import (
+    EXP2_FITS,
+    canonical_convolution,
+    fast_sigmoid,
+    is_plain_convolution,
+    rows_last_convolution,
+    small_product,
+)
 
 _ELEMENTWISE_NAMES = (
     "abs add add_any and ceil clamp convert_element_type copy cos div eq erf erfc exp expm1 floor ge gt integer_pow "
@@ -22,15 +32,24 @@ _ELEMENTWISE_NAMES = (
 )
 _ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"})
+_WINDOWS = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+# Primitives whose parameters have an entry for each axis.
+_BY_AXIS = {
+    "slice": ("start_indices", "limit_indices", "strides"),
+    "reduce_window_max": _WINDOWS,
+    "reduce_window_sum": _WINDOWS,
+}
 _CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # A layer wider than this fills the lanes by itself.
-_NARROW = 64
+_NARROW, _FEW_MAPS = 64, 8
+# Keeps XLA from fusing a value into its readers.
+_apart = jax.lax.optimization_barrier
 
 
 class _Flipped(NamedTuple):
-    """A (rows, features) matrix, stored as its transpose."""
+    """An array of two or more axes whose first, the rows, is stored last."""
 
-    transpose: jax.Array
+    stored: jax.Array
 
 
 def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
@@ -44,10 +63,20 @@ def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
             return interpret(equation.params["call_jaxpr"], inputs, rule)
         if name == "dot_general" and (product := _product(equation, rows, *inputs)) is not None:
             return [product]
+        if name == "conv_general_dilated" and _is_narrow_convolution(equation, rows, inputs[0]):
+            return [_Flipped(rows_last_convolution(equation, _columns(inputs[0]), _plain(inputs[1])))]
         if flipped and name in _ELEMENTWISE:
-            return [_Flipped(_elementwise(equation, *map(_transposed, inputs)))]
-        if flipped and name in _REDUCTIONS and len(equation.params["axes"]) == 1:
-            return [_reduced(equation, inputs[0].transpose)]
+            return [_Flipped(_elementwise(equation, *map(_rows_last, inputs)))]
+        if flipped and name in _REDUCTIONS:
+            return [_reduced(equation, inputs[0].stored)]
+        if flipped and name in _BY_AXIS:
+            given = {key: equation.params[key] for key in _BY_AXIS[name] if equation.params[key] is not None}
+            turned = {key: (*values[1:], values[0]) for key, values in given.items()}
+            return [_Flipped(bind(equation, inputs[0].stored, **turned)[0])]
+        if flipped and name == "reshape" and equation.params["dimensions"] is None:
+            old, new = inputs[0].stored.shape, equation.params["new_sizes"]
+            if len(new) > 1 and new[0] == old[-1]:
+                return [_Flipped(inputs[0].stored.reshape(*new[1:], new[0]))]
         plain = [_plain(value) for value in inputs]
         if name == "conv_general_dilated":
             return [canonical_convolution(equation, *plain)]
@@ -63,36 +92,45 @@ def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
 
 
 def _plain(value: Any) -> Any:
-    return value.transpose.T if isinstance(value, _Flipped) else value
+    return jnp.moveaxis(value.stored, -1, 0) if isinstance(value, _Flipped) else value
 
 
-def _transposed(value: Any) -> Any:
+def _rows_last(value: Any) -> Any:
     if isinstance(value, _Flipped):
-        return value.transpose
-    return jnp.transpose(value) if jnp.ndim(value) == 2 else value
+        return value.stored
+    return jnp.moveaxis(value, 0, -1) if jnp.ndim(value) > 1 else value
+
+
+def _columns(value: Any) -> jax.Array:
+    # Fused into a product, the transpose would be read with a stride, once for every unit of every particle.
+    return value.stored if isinstance(value, _Flipped) else _apart(_rows_last(value))
 
 
 def _elementwise(equation: Any, *inputs: Any) -> jax.Array:
-    if equation.primitive.name == "logistic" and inputs[0].dtype == jnp.float32:
-        if inputs[0].ndim <= 2:
-            return fast_sigmoid(inputs[0])
-        # Images have few channels, so the sigmoid only vectorises apart from the bias, over a flat array.
-        barrier = jax.lax.optimization_barrier
-        return barrier(fast_sigmoid(barrier(inputs[0].ravel()))).reshape(inputs[0].shape)
+    if equation.primitive.name == "logistic" and inputs[0].dtype in EXP2_FITS:
+        # On its own it runs over a flat array, with no remainder at the end of each short row.
+        return fast_sigmoid(_apart(inputs[0]))
     return bind(equation, *inputs)[0]
 
 
-def _reduced(equation: Any, transpose: jax.Array) -> jax.Array:
-    (axis,) = equation.params["axes"]
-    if equation.primitive.name in ("reduce_sum", "reduce_max") and axis == 1 and len(transpose) <= 12:
+def _reduced(equation: Any, stored: jax.Array) -> Any:
+    name, axes = equation.primitive.name, sorted((axis - 1) % stored.ndim for axis in equation.params["axes"])
+    over_rows, lengths = stored.ndim - 1 in axes, [stored.shape[axis] for axis in axes]
+    if name in ("reduce_sum", "reduce_max") and not over_rows and 0 < math.prod(lengths) <= 12:
         # Written out, a short reduction is one more elementwise step.
-        combine = jnp.add if equation.primitive.name == "reduce_sum" else jnp.maximum
-        transpose = jax.lax.optimization_barrier(transpose)
-        total = transpose[0]
-        for index in range(1, len(transpose)):
-            total = combine(total, transpose[index])
-        return total
-    return bind(equation, transpose, axes=(1 - axis,))[0]
+        parts = jnp.moveaxis(_apart(stored), axes, range(len(axes)))
+        combine = jnp.add if name == "reduce_sum" else jnp.maximum
+        result = functools.reduce(combine, (parts[index] for index in np.ndindex(*lengths)))
+    else:
+        (result,) = bind(equation, stored, axes=tuple(axes))
+    return result if over_rows or result.ndim == 1 else _Flipped(result)
+
+
+def _is_narrow_convolution(equation: Any, rows: int, images: Any) -> bool:
+    """Whether it is a plain one of channels-last images, with too few maps to fill the lanes."""
+    shape, kernel = (variable.aval.shape for variable in equation.invars)
+    narrow = kernel[-1] <= (_NARROW // 2 if isinstance(images, _Flipped) else _FEW_MAPS)
+    return narrow and shape[0] == rows >= _FEW_MAPS and is_plain_convolution(equation)
 
 
 def _product(equation: Any, rows: int, left: Any, right: Any) -> Any:
@@ -108,10 +146,8 @@ def _product(equation: Any, rows: int, left: Any, right: Any) -> Any:
         # A weight gradient sums over the rows.
         if right_axes != (0,) or not (isinstance(left, _Flipped) or isinstance(right, _Flipped)):
             return None
-        return bind(equation, _transposed(left), _transposed(right), dimension_numbers=(((1,), (1,)), ((), ())))[0]
-    weights = _transposed(right) if right_axes == (0,) else _plain(right)
+        return bind(equation, _rows_last(left), _rows_last(right), dimension_numbers=(((1,), (1,)), ((), ())))[0]
+    weights = _rows_last(right) if right_axes == (0,) else _plain(right)
     if len(weights) > min(_NARROW, rows) and not isinstance(left, _Flipped):
         return None
-    # Fused into the product, the transpose would be read with a stride, once for every unit of every particle.
-    columns = left.transpose if isinstance(left, _Flipped) else jax.lax.optimization_barrier(left.T)
-    return _Flipped(small_product(weights, columns, equation.params["precision"]))
+    return _Flipped(small_product(weights, _columns(left), equation.params["precision"]))

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from jswarm.models.kernels import fast_sigmoid
 from jswarm.models.layout import laid_out
@@ -32,8 +33,27 @@ class Convolutions(nn.Module):
         return nn.Dense(3)(x.reshape(len(x), -1))
 
 
+class Pooling(nn.Module):
+    """Eight rows, and at first eight of everything else, so that a mistaken axis would keep its shape."""
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.GroupNorm(2)(nn.sigmoid(nn.Conv(8, (3, 2))(x)))
+        x = nn.max_pool(x - x.mean(axis=(0, 1, 2), keepdims=True), (2, 3), (1, 2), "SAME")[:, 1:]
+        x = nn.avg_pool(nn.Conv(3, (2, 2), strides=(2, 1), padding=((0, 1), (2, 0)))(x), (1, 2))
+        return nn.Dense(3)(x.reshape(8, 2, 2, 2, 2, 3).max(axis=(2, 4)).reshape(8, -1))
+
+
 @pytest.mark.parametrize(
-    ("model", "shape"), [(Tangle(6), (6, 6)), (Tangle(14), (14, 2)), (Convolutions(), (5, 7, 6, 1))], ids=str
+    ("model", "shape"),
+    [
+        (Tangle(6), (6, 6)),
+        (Tangle(14), (14, 2)),
+        (Convolutions(), (5, 7, 6, 1)),
+        (Convolutions(), (9, 7, 6, 2)),
+        (Pooling(), (8, 8, 8, 8)),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else str(value),
 )
 def test_the_pass_keeps_values_and_gradients(model, shape):
     rng = np.random.default_rng(0)
@@ -44,10 +64,11 @@ def test_the_pass_keeps_values_and_gradients(model, shape):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), ours, theirs)
 
 
-def test_the_sigmoid_is_exact_to_rounding_everywhere():
-    x = np.float32([*np.linspace(-80, 80, 9999), np.inf, -np.inf, 1e30, -1e30, np.nan])
-    with np.errstate(over="ignore"):
-        np.testing.assert_allclose(jax.jit(fast_sigmoid)(x), 1 / (1 + np.exp(-np.float64(x))), rtol=1e-5, atol=1e-37)
+@pytest.mark.parametrize(("dtype", "reach", "error"), [(np.float32, 80, 1e-5), (np.float64, 680, 2e-13)])
+def test_the_sigmoid_is_exact_to_rounding_everywhere(dtype, reach, error):
+    x = dtype([*np.linspace(-reach, reach, 9999), np.inf, -np.inf, 1e30, -1e30, np.nan])
+    with jax.enable_x64():
+        np.testing.assert_allclose(jax.jit(fast_sigmoid)(x), expit(np.float64(x)), rtol=error)
 
 
 @pytest.mark.parametrize(
