@@ -271,6 +271,6 @@ def rates(_):
     return {
         "products": rate(512**3, lambda _, x: x @ x, jnp.eye(512), 10),
         "sigmoids": rate(2**15, lambda _, x: fast_sigmoid(x), jnp.ones(2**15), 1000),
-        "words": rate(2**15, draw, jnp.ones(2**15), 300),
+        "words": rate(2**15, draw, jnp.ones((32, 1024)), 300),
         "bytes": rate(8 * 2**24, lambda _, x: x * 1.01 + 1, jnp.ones(2**24), 10),
     }

@@ -12,6 +12,7 @@ import numpy as np
 
 from jswarm.core.keys import fast_key
 from jswarm.core.trees import is_traced
+from jswarm.swarm.space import Space
 from jswarm.swarm.state import Info, Scores, State
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 
 
 def ask(optimizer: "Optimizer", state: State) -> Any:
-    points, wanted = _all_points(state), _wanted(optimizer, state)
+    points = _unflatten(state.space, (state.positions, state.bests)[: 1 + state.noisy])
+    wanted = _wanted(optimizer, state)
     return points if wanted is None else jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[wanted]), points)
 
 
@@ -44,16 +46,15 @@ def tell(optimizer: "Optimizer", key: jax.Array, state: State, losses: Any, viol
 
 def _wanted(optimizer: "Optimizer", state: State) -> np.ndarray | None:
     """Which points need a score; None for all of them."""
-    if is_traced(state.pending) or optimizer.round_sizes(state.noisy) == (optimizer.particles, 0):
+    if optimizer.round_sizes(state.noisy) == (optimizer.particles, 0) or is_traced(state.pending):
         return None
     wanted = np.asarray(state.pending)
     return np.append(wanted, np.full(len(wanted), not state.retrying)) if state.noisy else wanted
 
 
 @jax.jit
-def _all_points(state: State) -> Any:
-    points = jnp.concatenate([state.positions, state.bests]) if state.noisy else state.positions
-    return jax.vmap(state.space.unflatten)(points)
+def _unflatten(space: Space, points: tuple[jax.Array, ...]) -> Any:
+    return jax.vmap(space.unflatten)(jnp.concatenate(points))
 
 
 @jax.jit

@@ -162,7 +162,9 @@ class Optimizer(Struct):
     def conclude(self, key: jax.Array, state: State) -> tuple[State, Info]:
         """Ends a step whose scores are in: updates the bests, then moves."""
         state = _keep_bests(state)
-        scored = state
+        # Measured first, so that the move can overwrite the positions in place.
+        info, positions = jax.lax.optimization_barrier((Info.of(state), state.positions))
+        state = state.replace(positions=positions)
         state = state.replace(pending=jnp.ones_like(state.pending), retrying=jnp.array(False))
         state = self.move(jax.random.fold_in(key, 1), state)
         positions, velocities = confine(
@@ -175,7 +177,7 @@ class Optimizer(Struct):
             state = state.replace(stall_watch=restarts.watch(state))
             spent = restarts.is_spent(state, self.restart_after)
             state = when(spent, lambda state: self._restart(jax.random.fold_in(key, 3), state), state)
-        return state, Info.of(scored.replace(counts=state.counts))
+        return state, info.replace(counts=info.counts | state.counts)
 
     def _restart(self, key: jax.Array, state: State) -> State:
         names = ("space", "noisy", "best", "best_score", "counts", "step", "steps", "evaluations")

@@ -14,6 +14,7 @@ from jswarm.swarm.mutations import Mutations
 from jswarm.swarm.neighbourhoods import NEIGHBOURHOODS, social_guides
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.state import State
+from jswarm.swarm.walls import clamp
 
 
 class Swarm(Optimizer):
@@ -90,15 +91,12 @@ class Swarm(Optimizer):
             basis = state.basis.updated(state, _now(self.basis_rate, state))
             pull = basis.back(c1 * r1 * basis.into(to_personal) + c2 * r2 * basis.into(to_social))
             state = state.replace(basis=basis)
-        velocities = inertia * state.velocities + pull
-        if (limit := self._speed_limit(state)) is not None:
-            velocities = jnp.clip(velocities, -limit[None], limit[None])
+        limit = jnp.minimum(self._speed_limit(state), state.space.far).reshape(1, -1)
+        velocities = clamp(inertia * state.velocities + pull, -limit, limit)
         moved = state.replace(positions=state.positions + velocities, velocities=velocities)
         return moved if state.space.binary is None else _redraw_bits(bit_key, moved, state.velocities + pull)
 
-    def _speed_limit(self, state: State) -> jax.Array | None:
-        if self.max_velocity is None:
-            return None
+    def _speed_limit(self, state: State) -> jax.Array:
         if isinstance(self.max_velocity, str):
             return state.extent / 2
         if isinstance(self.max_velocity, Traced):

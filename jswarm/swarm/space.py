@@ -60,6 +60,11 @@ class Space(Struct):
         return np.dtype("float64" if any(leaf.dtype.itemsize == 8 for leaf in self.searched) else "float32")
 
     @property
+    def is_real(self) -> bool:
+        """Whether every leaf has the vector's own type, and so needs no rounding and no walls of its own."""
+        return all(leaf.dtype == self.dtype for leaf in self.searched)
+
+    @property
     def far(self) -> float:
         return float(np.finfo(self.dtype).max) ** 0.45
 
@@ -104,7 +109,7 @@ class Space(Struct):
         return jnp.concatenate(pieces)
 
     def _wall(self, bound: Any, side: int) -> jax.Array:
-        if all(leaf.dtype == self.dtype for leaf in self.searched):
+        if self.is_real:
             return jnp.clip(self.per_coordinate(bound, "bounds", side * self.far), -self.far, self.far)
         walls = []
         for value, leaf in zip(self._per_leaf(bound, "bounds"), self.searched, strict=True):

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jswarm.core.keys import uniform_pair
 from jswarm.swarm.space import Space
 
 
@@ -21,7 +22,8 @@ def scatter(key: jax.Array, space: Space, spread: Any, count: int) -> tuple[jax.
 
     lower, upper = (jnp.clip(side, space.lower, space.upper) for side in _range(space, spread))
     extent = jnp.broadcast_to((upper - lower) / 2, space.start.shape)
-    shares = jax.random.uniform(key, (count, space.dimensions), space.dtype)
+    coarse, fine = uniform_pair(key, (count, space.dimensions), space.dtype)
+    shares = coarse + (fine - 0.5) / 2**16
     positions = jnp.minimum(lower[None] + 2 * extent[None] * shares, upper[None])
     if space.binary is not None:
         positions = jnp.where(space.binary[None], shares < 0.5, positions)

@@ -8,13 +8,20 @@ from jswarm.swarm.space import Space
 WALLS = ("clip", "reflect", "wrap", "redraw")
 
 
+def clamp(values: jax.Array, lower: jax.Array | float, upper: jax.Array | float) -> jax.Array:
+    """`clip`, except that NaN lands on the lower wall, and that it compiles to half the instructions."""
+    values = jnp.where(values > lower, values, lower)
+    return jnp.where(values < upper, values, upper)
+
+
 def confine(
     walls: str, key: jax.Array, space: Space, positions: jax.Array, velocities: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Positions inside the bounds, and the velocities that they go on with."""
     lower, upper = (jnp.broadcast_to(wall, positions.shape) for wall in (space.lower, space.upper))
-    # Written so that NaN also lands on a wall.
-    nearest = jnp.where(positions > lower, jnp.where(positions < upper, positions, upper), lower)
+    nearest = clamp(positions, lower, upper)
+    if not space.bounded and space.is_real:
+        return nearest, velocities
     outside = nearest != positions
     # Keeping the outward velocity would pin the swarm to the wall.
     rebound = jnp.where(jnp.isfinite(velocities), -0.5 * velocities, 0)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.stats import chisquare
 
 import jswarm
 from jswarm.core.keys import fast_key, uniform_pair
@@ -72,10 +73,12 @@ def test_smpso_without_mutations_is_pso_and_leaves_the_span_of_its_start():
     assert np.linalg.matrix_rank(np.reshape(plain, (-1, 12))) == 12
 
 
-def test_the_two_halves_of_a_draw_are_uniform_and_independent():
-    r1, r2 = map(np.asarray, uniform_pair(fast_key(KEY), (100_000,), jnp.float32))
-    counts, _, _ = np.histogram2d(r1, r2, bins=10, range=[[0, 1], [0, 1]])
-    assert ((counts - 1000) ** 2 / 1000).sum() < 150  # Chi-squared with 99 degrees of freedom.
+def test_draws_are_uniform_and_independent_across_halves_particles_and_coordinates():
+    keys = jax.random.split(fast_key(KEY), 200_000)
+    r1, r2 = map(np.asarray, jax.vmap(lambda key: uniform_pair(key, (2, 2), jnp.float32))(keys))
+    # All eight numbers of two particles and two coordinates, in thirds: every joint cell is as likely as any other.
+    cells = (np.concatenate([r1, r2], axis=1).reshape(-1, 8) * 3).astype(int) @ 3 ** np.arange(8)
+    assert chisquare(np.bincount(cells, minlength=3**8)).pvalue > 0.001
     assert min(r1.min(), r2.min()) > 0
     assert max(r1.max(), r2.max()) < 1
 
@@ -88,6 +91,17 @@ def test_only_the_coordinate_that_leaves_is_corrected(walls, expected):
     positions, velocities = confine(walls, KEY, space, jnp.array([[12.0, 4, -13]]), jnp.array([[3.0, 2, -5]]))
     assert (positions[0, 1], velocities[0, 1]) == (4, 2)
     assert positions[0].tolist() == expected if expected else ((positions > 0) & (positions < 10)).all()
+
+
+def test_an_unstable_swarm_without_bounds_stays_finite():
+    optimizer = jswarm.pso(COUNT, inertia=50.0)
+    state, _ = jax.lax.scan(
+        lambda state, key: optimizer.step(key, state, loss),
+        optimizer.init(KEY, jnp.zeros(3)),
+        jax.random.split(KEY, 60),
+    )
+    assert np.abs(state.positions).max() > 1e15
+    assert np.isfinite([state.positions, state.velocities]).all()
 
 
 def test_constriction_gives_the_published_coefficients():
