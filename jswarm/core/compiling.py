@@ -11,6 +11,11 @@ from jswarm.core.trees import is_traced
 
 # XLA shares even a loop of a few microseconds among its threads, and the hand-over then costs more than the loop.
 ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# YNNPACK's matrix product allocates at every call. From several threads at once that fragments glibc's heap by
+# gigabytes over a long run, so programs that run side by side use it for all but products.
+SIDE_BY_SIDE = ONE_THREAD | {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+}
 
 
 def call_compiled[T](function: Callable[..., T], *args: Any, step_bytes: int) -> T:

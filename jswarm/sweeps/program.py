@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jswarm.core.compiling import ONE_THREAD
+from jswarm.core.compiling import SIDE_BY_SIDE
 from jswarm.core.tracing import Traced
 
 # Past this many runs a device is already busy, and a lost call would cost more than it saves.
@@ -149,4 +149,4 @@ def _compile(
     constants = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in constant_types]
     rows = [jax.ShapeDtypeStruct((width * len(devices), *shape), dtype) for shape, dtype in row_types]
     lowered = jax.jit(on_devices, in_shardings=(shared, split)).lower(constants, rows)
-    return lowered.compile(ONE_THREAD if devices[0].platform == "cpu" else None)
+    return lowered.compile(SIDE_BY_SIDE if devices[0].platform == "cpu" else None)
