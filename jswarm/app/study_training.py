@@ -83,7 +83,7 @@ def _check(settings: Mapping[str, Any]) -> None:
         if name not in own and any(name in _settings_of(other) for other in _TRAINERS):
             raise ValueError(f"{trainer} has no {name!r}; give each trainer its own settings under [[methods]]")
         refuse_unknown([name], own, f"training with {trainer}")
-        word_allowed = name in _TEXT or value in ("none", "auto") or (name, value) == ("spread", "init")
+        word_allowed = name in _TEXT or value in ("none", "auto") or (name, value) == ("spread", "model")
         if isinstance(value, str) and not word_allowed:
             raise ValueError(f"{name} cannot be the text {value!r}; write numbers, true and false without quotes")
         if name in ("bounds", "spread") and isinstance(value, int | float) and (name == "bounds" or value < 0):

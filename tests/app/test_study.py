@@ -65,6 +65,11 @@ def test_the_built_in_study_learns_from_a_table(sweep, tmp_path):
     assert set(runs.parameters) == {3 * 3 + 3 + 3 + 1}
 
 
+def test_a_study_can_start_its_swarm_from_the_models_initialiser(sweep, tmp_path):
+    assert sweep('seeds = 2\n[grid]\ndata = "iris"\ntrainer = "pso"\nspread = "model"\nsteps = 60')[0] == 0
+    assert pd.read_csv(tmp_path / "study" / "runs.csv").score.min() > 0.8
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
