@@ -14,7 +14,7 @@ import safetensors
 import safetensors.flax
 
 from jswarm.core.files import write_whole
-from jswarm.core.keys import is_key
+from jswarm.core.keys import is_key, without_key
 from jswarm.core.loop import Run
 from jswarm.core.struct import Struct
 from jswarm.core.tracing import Keyed, Traced
@@ -60,8 +60,7 @@ def load_state[T](path: str | os.PathLike[str], like: T) -> T:
 
 def _arrays(tree: Any) -> dict[str, jax.Array]:
     return {
-        jax.tree_util.keystr(path): jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        jax.tree_util.keystr(path): jnp.asarray(without_key(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
@@ -116,5 +115,5 @@ def _identify(value: Any, name: str) -> dict[str, str]:
         if callable(leaf) or isinstance(leaf, str):
             digest.update(getattr(leaf, "__qualname__", leaf if isinstance(leaf, str) else "").encode())
         else:
-            digest.update(np.ascontiguousarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).view(np.uint8))
+            digest.update(np.ascontiguousarray(without_key(leaf)).view(np.uint8))
     return {name: digest.hexdigest()[:16]}

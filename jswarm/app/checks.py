@@ -12,6 +12,7 @@ import optax
 import pandas as pd
 
 import jswarm
+from jswarm.core.chunks import on_cpu
 from jswarm.swarm.functions import shifted
 
 MODEL = jswarm.MLP(hidden=(8,), outputs=3)
@@ -52,7 +53,7 @@ def _loss_equals_numpy(optimizer: Any) -> Outcome:
     expected = np.sum((outputs - np.eye(3)[y]) ** 2) / (2 * len(y))
     error = abs(float(fit.loss) / expected - 1)
     # Accelerators round matrix products to as few as 8 bits.
-    allowed = 1e-3 if jax.default_backend() == "cpu" else 5e-2
+    allowed = 1e-3 if on_cpu() else 5e-2
     return error < allowed and expected < 0.1, f"loss {expected:.4f}, relative error {error:.0e}"
 
 
@@ -68,7 +69,7 @@ def _cutting_a_copy_changes_nothing() -> Outcome:
 
 
 def _width() -> int:
-    return 1 if jax.default_backend() == "cpu" else 8
+    return 1 if on_cpu() else 8
 
 
 def _same_losses(first: pd.DataFrame, second: pd.DataFrame) -> Outcome:
@@ -112,7 +113,7 @@ def measure_scaling(seconds: float) -> Iterator[dict[str, Any]]:
     def timed(seeds: int, settings: int, device_count: int) -> dict[str, Any]:
         inertias, chosen = np.linspace(0.7298, 0.6, settings), devices[:device_count]
         # Compile first. On a CPU any run does that; elsewhere the program depends on the number of runs.
-        _sweep_iris(*((1,) if jax.default_backend() == "cpu" else (seeds, inertias)), devices=chosen)
+        _sweep_iris(*((1,) if on_cpu() else (seeds, inertias)), devices=chosen)
         started = time.perf_counter()
         _sweep_iris(seeds, inertias, devices=chosen)
         elapsed = time.perf_counter() - started

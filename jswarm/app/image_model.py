@@ -62,9 +62,7 @@ class ImageModel:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read a folder that `jswarm fit --out` or `save` wrote."""
-        folder = Path(folder)
-        if (kind := run_folder.kind_of(folder)) != "images":
-            raise ValueError(f"{folder} holds a model for a {kind}, not for images")
+        folder = run_folder.opened(folder, "images")
         network, variables, about = storage.load(folder / _FILE)
         if (about["format"], about["version"]) != (_FORMAT, _VERSION):
             raise ValueError(f"{folder / _FILE} has version {about['version']}; this jswarm reads {_VERSION}")

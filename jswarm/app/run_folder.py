@@ -11,6 +11,7 @@ from typing import Any
 
 MANIFEST = "run.json"
 _FORMAT, _VERSION = "jswarm-run", 1
+_INPUTS = {"table": "tables", "images": "images"}
 # Files that only report on the model; a user may delete or edit them and still predict.
 _REPORTS = (".png", ".csv", "scores.json")
 
@@ -51,6 +52,13 @@ def kind_of(folder: Path) -> str:
         if _checksum(folder / name) != checksum:
             raise ValueError(f"{folder / name} is cut off or was edited; fit the model again")
     return manifest["kind"]
+
+
+def opened(folder: str | Path, kind: str) -> Path:
+    """`folder`, once it is known to hold an intact model of this kind."""
+    if (found := kind_of(Path(folder))) != kind:
+        raise ValueError(f"{folder} holds a model for {_INPUTS.get(found, found)}, not for {_INPUTS[kind]}")
+    return Path(folder)
 
 
 def _check_free(folder: Path, replace: bool) -> None:

@@ -105,9 +105,7 @@ class TableModel:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read a folder that `jswarm fit --out` or `save` wrote."""
-        folder = Path(folder)
-        if (kind := run_folder.kind_of(folder)) != "table":
-            raise ValueError(f"{folder} holds a model for {kind}, not for tables")
+        folder = run_folder.opened(folder, "table")
         sidecar = json.loads((folder / _SIDECAR).read_bytes())
         if (sidecar["format"], sidecar["version"]) != (_FORMAT, _VERSION):
             raise ValueError(f"{folder / _SIDECAR} has version {sidecar['version']}; this jswarm reads {_VERSION}")

@@ -1,5 +1,7 @@
 """Random keys for inner loops."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -38,3 +40,8 @@ def uniform_pair(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> tu
 def is_key(leaf: object) -> bool:
     """Whether this is a typed random key, which NumPy cannot hold."""
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def without_key(leaf: Any) -> Any:
+    """The integers of a typed key, and any other leaf as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf

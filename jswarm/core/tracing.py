@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from jswarm.core.jaxprs import trace
-from jswarm.core.keys import is_key
+from jswarm.core.keys import without_key
 from jswarm.core.struct import Struct, static
 
 # These hold rules for differentiating or batching a call, and do not change its value.
@@ -115,7 +115,7 @@ def _describe(value: Any, opaque: list[Hashable]) -> str:
     if isinstance(value, tuple | list):
         return f"({','.join(_describe(item, opaque) for item in value)})"
     if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
-        data = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        data = np.asarray(without_key(value))
         return f"{value.dtype}{value.shape}{hashlib.sha256(data.tobytes()).hexdigest()}"
     if isinstance(value, jax.core.Tracer) or callable(value) or " at 0x" in (text := repr(value)):
         opaque.append(Keyed.of(value))

@@ -35,7 +35,7 @@ def fast_sigmoid(x: jax.Array) -> jax.Array:
     return (even - odd) / (even - odd + (even + odd) * jax.lax.bitcast_convert_type(exponent, x.dtype))
 
 
-def _horner(coefficients: tuple[float, ...], x: jax.Array) -> Any:
+def _horner(coefficients: tuple[Any, ...], x: jax.Array) -> Any:
     return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jswarm.core.keys import is_key
+from jswarm.core.keys import without_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
 from jswarm.sweeps.results import name_outputs
@@ -46,7 +46,7 @@ class Plan:
         digest = hashlib.sha256(self.traced.digest.encode())
         digest.update(repr(self.traced.shapes.names).encode())
         for leaf in jax.tree.leaves(self.traced):
-            digest.update(np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes())
+            digest.update(np.asarray(without_key(leaf)).tobytes())
         return digest.hexdigest()
 
 

@@ -20,7 +20,7 @@ from jswarm.training.train import Fit, train
 
 TRAINERS = ("hybrid", "gradient", "readout", "swarm")
 _BATCH, _PARTICLES, _UPDATES = 32, 2, 10
-_JITTER = Jitter(shift=0.04, degrees=8, zoom=0.08)
+JITTER = Jitter(shift=0.04, degrees=8, zoom=0.08)
 _CALIBRATION_ROWS = 2000
 _READOUT_FEATURES = 6144
 _SHALLOW: dict[str, Any] = {"hidden": 0, "kernels": (5, 5, 1), "normalize": False, "filters": "smooth"}
@@ -93,7 +93,7 @@ def image_recipe(
         # A whole number of the hybrid's steps, so that its control takes exactly as many gradients.
         shared = _PARTICLES * _UPDATES
         rounds = math.ceil(epochs * rows / (min(_BATCH, rows) * shared))
-        arguments |= {"batch_size": _BATCH, "augment": None if preset == "paper" else _JITTER}
+        arguments |= {"batch_size": _BATCH, "augment": None if preset == "paper" else JITTER}
         if trainer == "hybrid":
             swarm = pso(_PARTICLES, inertia=0.2, cognitive=0.1, social=1.5, neighbourhood="centre")
             arguments["steps"] = steps or rounds
