@@ -21,10 +21,13 @@ def number_pattern(decimal: str) -> str:
     whole = f"(?:[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[0-9]+)"
     digits = f"(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
     sign = "[-+\u2212]"
-    return f"(?:{sign}?{_UNITS}|{_UNITS}{sign}){digits}{_UNITS}"
+    # Accounts write a negative number in brackets, or with its sign last.
+    negative = rf"{_UNITS}(?:\({_UNITS}{digits}{_UNITS}\)|{digits}-){_UNITS}"
+    return f"(?:(?:{sign}?{_UNITS}|{_UNITS}{sign}){digits}{_UNITS}|{negative})"
 
 
 _ANY_NUMBER = re.compile("|".join(map(number_pattern, DECIMAL_MARKS)))
+_MEASURE = re.compile(r"(.{0,30}[0-9])\s?([^0-9\s.,]{1,10})")
 
 
 def is_number(cell: str) -> bool:
@@ -41,8 +44,16 @@ def parse_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """The cells as float64, with NaN for those that are not numbers. A percentage is a hundredth."""
     numbers = cells.where(spelled_with(cells, decimal))
     plain = numbers.str.replace("\u2212", "-").str.replace(f"[^-+0-9eE{decimal}]", "", regex=True)
-    values = cast_numbers(plain.str.replace(",", "."))
+    values = cast_numbers(plain.str.replace(",", ".").str.removesuffix("-"))
+    values = np.where(numbers.str.contains(r"\(|[0-9.,]-").to_numpy(bool, na_value=False), -values, values)
     return np.where(numbers.str.contains("%").to_numpy(bool, na_value=False), values / 100, values)
+
+
+def shared_unit(cells: pd.Series) -> str | None:
+    """The unit, if the first hundred cells are all a number and the same short word, as in "3.5 kg"."""
+    found = [_MEASURE.fullmatch(cell) for cell in cells.dropna().head(100)]
+    units = {match[2] if match and is_number(match[1]) else None for match in found}
+    return units.pop() if len(units) == 1 else None
 
 
 def cast_numbers(cells: pd.Series) -> np.ndarray:

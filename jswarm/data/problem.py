@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jswarm.data.cells import shared_unit
 from jswarm.data.encoding import MOST_CATEGORIES, Columns, Target, listing, take_rows
 from jswarm.data.splits import split_rows
 from jswarm.data.table import Table
@@ -70,6 +71,9 @@ def pose(
             left_out[other] = "as asked"
         elif other != name:
             column = table.numbers_or_text(other)
+            # Dropping the unit would be no fix: nothing would notice grams in a file to predict on.
+            if isinstance(column, pd.Series) and column.nunique() > 10 and (unit := shared_unit(column)):
+                notes.append(f"{other!r} is text, as its cells end in {unit!r}; remove that to use it as numbers.")
             if other not in kept and (reason := _why_useless(table, other, column)):
                 left_out[other] = reason
                 counters += [other] if reason == "a row number" else []

@@ -119,6 +119,17 @@ def test_true_and_false_are_numbers_as_inputs_and_keep_their_spelling_as_labels(
     assert problem.target.labels == ["false", "true"]
 
 
+def test_negative_numbers_as_accounts_write_them(file):
+    cells = ["(1,200.5)", "$(3)", "($4.25)", "5.5-", "(10%)", "1e-3", "-2", "7"]
+    frame = jswarm.read_table(file("sum\tkind\n" + "".join(f"{cell}\ta\n" for cell in cells)))
+    assert frame["sum"].tolist() == [-1200.5, -3, -4.25, -5.5, -0.1, 0.001, -2, 7]
+
+
+def test_a_unit_in_every_cell_is_named_as_the_reason_for_text(file):
+    problem = pose(open_table(file("height,code,kind\n" + rows("{half} cm,{i}{letter},{letter}", 12) * 3)))
+    assert problem.notes == ["'height' is text, as its cells end in 'cm'; remove that to use it as numbers."]
+
+
 def test_options_settle_what_is_ambiguous(file):
     assert jswarm.read_table(file("a;b\n1,234;x\n5;y\n"), decimal=",").a.tolist() == [1.234, 5]
     assert jswarm.read_table(file("a;b\n1,234;x\n5;y\n"), decimal=".").a.tolist() == [1234, 5]
