@@ -13,14 +13,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from PIL import Image
+from scipy.stats import gmean
+from sklearn.datasets import load_digits
 
 import jswarm
-from experiments.speed.shapes import GRADIENTS, PARTICLES, STEPS, SWARMS, Shape
+from experiments.speed.shapes import GRADIENTS, PARTICLES, READOUT, STEPS, SWARMS, UNSEEN, Shape
+from experiments.tables.process import IMPORTS, measure
 
 TORCH = {"python": None}
 
@@ -87,10 +89,11 @@ def swarms():
     rows = []
     for name, shape in SWARMS.items():
         peers = {"evosax": "swarm_evosax", "evosax, looped": "swarm_evosax_looped"}
-        peers |= {} if shape.kind == "cnn" else {"PySwarms": "swarm_pyswarms"}
+        peers |= {"PySwarms": "swarm_pyswarms"} if shape.kind in ("mlp", "iris", "own") else {}
         sizes = f"{shape.seeds} x {shape.particles} x {shape.rows:,} x {shape.counts()[0]:,} x {shape.steps}"
         rows.append(row(f"{name}: {sizes}", "swarm_jswarm", peers, name, network_floor(shape)))
-    return rows, f"Geometric mean speed-up: {np.exp(np.mean(np.log([row['speed-up'] for row in rows]))):.2f}"
+    gains = pd.Series([row["speed-up"] for row in rows], list(SWARMS))
+    return rows, f"Geometric mean speed-up: {gmean(gains):.2f}; on the unseen shapes, {gmean(gains[list(UNSEEN)]):.2f}"
 
 
 def minimize():
@@ -116,9 +119,24 @@ def gradients():
 
 
 def others():
+    inputs, width, _ = READOUT.layers
+    # The features, and half of the symmetric matrix of their products.
+    solving = floor(products=READOUT.rows * width * (inputs + width / 2))
+    # One pass through the network, and likewise for each hidden layer.
+    measuring = floor(products=2000 * (784 * 900 + 900 * 300 + (900**2 + 300**2) / 2))
+    # The loop's 2,000 steps on the full network: a cut is a mask until the end.
+    iris = SWARMS["Iris sweep"]._replace(seeds=1, steps=2000)
+    looping = {"smpso": network_floor(iris), "gradient": network_floor(iris._replace(particles=1), passes=3)}
     return [
-        *(row(f"train_and_prune, Iris, {name}", "path_jswarm", {}, name) for name in ("smpso", "gradient")),
-        row("prune, 784-900-300-10, 2,000 rows", "prune_jswarm", {"Torch-Pruning": "prune_torch"}, 900),
+        row(
+            "readout, 20,000 rows, 1,500 features",
+            "readout_jswarm",
+            {"scikit-learn": "readout_sklearn"},
+            width,
+            solving,
+        ),
+        *(row(f"train_and_prune, Iris, {name}", "path_jswarm", {}, name, least) for name, least in looping.items()),
+        row("prune, 784-900-300-10, 2,000 rows", "prune_jswarm", {"Torch-Pruning": "prune_torch"}, 900, measuring),
         *(
             row(f"SwarmClassifier, {rows:,} rows", "estimator_jswarm", {"scikit-learn": "estimator_sklearn"}, rows)
             for rows in (300, 10_000)
@@ -137,28 +155,40 @@ def growth():
     return rows, ""
 
 
+COMMANDS = (
+    "--help",
+    "fit iris",
+    "fit iris.csv --out table{}",
+    "predict table0 iris.csv",
+    "export table0 model{}.onnx",
+    "fit digits --epochs 10 --out images{}",
+    "predict images0 digits",
+    "sweep study.toml --out study{}",
+    "check --seconds 0",
+)
+
+
 def commands():
     program, rows = str(Path(sys.executable).with_name("jswarm")), []
     with tempfile.TemporaryDirectory() as scratch:
-        x, y = jswarm.load_dataset("iris")
-        pd.DataFrame(x, columns=list("abcd")).assign(kind=y).to_csv(f"{scratch}/iris.csv", index=False)
-        lines = {
-            "importing JAX, Flax, optax and scikit-learn": "import jax, flax.linen, optax, sklearn.linear_model",
-            "--help": None,
-            "fit iris": None,
-            "fit iris.csv --out run{}": None,
-            "predict run0 iris.csv": None,
-            "export run0 model{}.onnx": None,
-        }
-        for line, script in lines.items():
-            seconds = []
-            for repeat in range(3):
-                command = [sys.executable, "-c", script] if script else [program, *line.format(repeat).split()]
-                began, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": scratch}
-                subprocess.run(command, cwd=scratch, env=environment, check=True, capture_output=True)
-                seconds.append(time.perf_counter() - began)
-            rows.append({"command": line.format(""), "first s": seconds[0], "again s": min(seconds[1:])})
+        write_inputs(Path(scratch))
+        for line in (None, *COMMANDS):
+            settings = {"cwd": scratch, "XDG_CACHE_HOME": tempfile.mkdtemp(dir=scratch)}
+            first, *later = (
+                measure([program, *line.format(repeat).split()] if line else IMPORTS, **settings) for repeat in range(3)
+            )
+            name = line.format("") if line else "importing JAX, Flax, optax and scikit-learn"
+            rows.append({"command": name, "first s": first[0], "again s": min(later)[0], "MB": round(1024 * first[2])})
     return rows, ""
+
+
+def write_inputs(folder):
+    x, y = jswarm.load_dataset("iris")
+    pd.DataFrame(x, columns=list("abcd")).assign(kind=y).to_csv(folder / "iris.csv", index=False)
+    (folder / "study.toml").write_text('seeds = 32\n[grid]\ndata = "iris"\ntrainer = "pso"\ninertia = [0.6, 0.7, 0.8]')
+    for number, (pixels, label) in enumerate(zip(*load_digits(return_X_y=True), strict=True)):
+        (place := folder / "digits" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((15 * pixels).reshape(8, 8).astype("uint8")).save(place / f"{number}.png")
 
 
 PARTS = {part.__name__: part for part in (iris, swarms, minimize, gradients, others, growth, commands)}

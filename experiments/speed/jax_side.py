@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import jswarm
-from experiments.speed.shapes import GRADIENTS, PARTICLES, STEPS, SWARMS, C, W
+from experiments.speed.shapes import GRADIENTS, PARTICLES, READOUT, STEPS, SWARMS, C, W
 
 KEY = jax.random.key(0)
 
@@ -37,10 +37,29 @@ class CNN(nn.Module):
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
+class Residual(nn.Module):
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(self.widths[0])(x)
+        for width in self.widths[1:-1]:
+            x += nn.gelu(nn.Dense(width)(nn.LayerNorm(use_bias=False, use_scale=False)(x)))
+        return nn.Dense(self.widths[-1])(x)
+
+
+class ColourCNN(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.avg_pool(nn.relu(nn.Conv(16, (5, 5), strides=2)(x)), (2, 2), (2, 2))
+        x = nn.relu(nn.Conv(24, (3, 3))(x))
+        return nn.Dense(5)(x.reshape(len(x), -1))
+
+
 def problem(shape):
     """The model, its data, and the loss as a user of a peer would write it."""
     jax.config.update("jax_enable_x64", shape.dtype == "float64")
-    own = {"own": OwnMLP(shape.layers[1:]), "cnn": CNN()}
+    own = {"own": OwnMLP(shape.layers[1:]), "residual": Residual(shape.layers[1:]), "cnn": CNN(), "colour": ColourCNN()}
     model = own.get(shape.kind, jswarm.MLP(shape.layers[1:-1], shape.layers[-1]))
     x, y = map(jnp.asarray, shape.data())
     targets = jax.nn.one_hot(y, shape.layers[-1], dtype=x.dtype)
@@ -217,6 +236,25 @@ def gradient_by_hand(name):
         for _ in range(shape.steps):
             carry, value = step(carry)
         return value
+
+    return run
+
+
+def readout_jswarm(width):
+    """Random features and a solved output layer, with no search, which is all that the peer can do."""
+    model, data = jswarm.MLP((width,), 10, "relu"), READOUT.data()
+    return lambda: jswarm.train(model, data, KEY, optimizer=jswarm.readout(search=False), steps=1, batch_size=512).loss
+
+
+def readout_sklearn(width):
+    from sklearn.linear_model import RidgeClassifier
+
+    x, y = READOUT.data()
+    kernel = np.random.default_rng(0).normal(size=(x.shape[1], width)).astype(x.dtype)
+
+    def run():
+        features = np.maximum(x @ kernel, 0)
+        return 1 - RidgeClassifier().fit(features, y).score(features, y)
 
     return run
 

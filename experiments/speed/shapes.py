@@ -1,12 +1,11 @@
-"""The jobs that are timed. The code was profiled on the Iris sweep, many particles, many rows, deep and CNN.
-
-This file imports NumPy alone.
-"""
+"""The jobs that are timed. This file imports NumPy alone."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+
+IMAGES = {"cnn": (16, 16, 1), "colour": (24, 24, 3)}
 
 
 class Shape(NamedTuple):
@@ -28,17 +27,20 @@ class Shape(NamedTuple):
         rng = np.random.default_rng(0)
         x = rng.normal(size=(self.rows, self.layers[0])).astype(self.dtype)
         y = (x @ rng.normal(size=(self.layers[0], self.layers[-1]))).argmax(axis=1)
-        return (x.reshape(-1, 16, 16, 1) if self.kind == "cnn" else x), y
+        return (x.reshape(-1, *IMAGES[self.kind]) if self.kind in IMAGES else x), y
 
     def counts(self):
         """The weights, and the multiply-adds and sigmoids for one row."""
         if self.kind == "cnn":
             return 80 + 1168 + 2570, 196 * 72 + 16 * 1152 + 2560, 196 * 8 + 256 + 10
+        if self.kind == "colour":
+            return 1216 + 3480 + 4325, 144 * 1200 + 36 * 3456 + 4320, 5
         products = sum(a * b for a, b in pairwise(self.layers))
-        return products + sum(self.layers[1:]), products, sum(self.layers[1:])
+        sigmoids = self.layers[-1] if self.kind == "residual" else sum(self.layers[1:])
+        return products + sum(self.layers[1:]), products, sigmoids
 
 
-SWARMS = {
+PROFILED = {
     "Iris sweep": Shape(32, 40, 105, (4, 8, 3), 500, "iris"),
     "few particles": Shape(1, 10, 100, (6, 6, 2), 3000),
     "many seeds": Shape(1000, 20, 150, (5, 7, 2), 25),
@@ -51,11 +53,22 @@ SWARMS = {
     "built-in MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150),
     "own Flax MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150, "own"),
 }
+# Nothing was tuned to these. Once one has been profiled, move it up and add another.
+UNSEEN = {
+    "hundred seeds": Shape(100, 12, 120, (3, 11, 2), 100),
+    "middling": Shape(3, 64, 5000, (20, 24, 5), 6),
+    "two layers": Shape(1, 200, 2500, (30, 40, 40, 6), 3),
+    "many inputs": Shape(2, 24, 600, (150, 120, 10), 10),
+    "own residual MLP": Shape(6, 30, 700, (14, 20, 20, 20, 4), 15, "residual"),
+    "own colour CNN": Shape(2, 12, 96, (1728, 5), 6, "colour"),
+}
+SWARMS = PROFILED | UNSEEN
 GRADIENTS = {
     "small MLP": Shape(1, 1, 200, (8, 16, 3), 5000),
     "wide MLP": Shape(1, 1, 256, (400, 400, 10), 200),
     "CNN": Shape(1, 1, 128, (256, 10), 200, "cnn"),
 }
+READOUT = Shape(1, 1, 20_000, (100, 1500, 10), 1)
 # Dimensions, and steps of 100 particles on a sphere.
 STEPS = {10: 5000, 1000: 400, 100_000: 6}
 PARTICLES = 100

@@ -1,6 +1,5 @@
-"""Whole processes of `jswarm fit`: the main job beside bare imports, and large tables.
+"""Whole processes of `jswarm fit` on large tables.
 
-uv run python -m experiments.tables.process iris
 uv run python -m experiments.tables.process 100000 1000000
 """
 
@@ -22,22 +21,16 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 FIT = [sys.executable, "-m", "jswarm", "fit"]
 
 
-def measure(command):
+def measure(command, cwd=None, **environment):
     """Wall seconds, CPU seconds, peak gigabytes, and standard output."""
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=ENVIRONMENT) as process:
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=cwd, env=ENVIRONMENT | environment, **streams) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{command} failed")
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, output
-
-
-def main_job():
-    print(f"fit iris, before the timed runs: {measure([*FIT, 'iris'])[0]:.1f} s")
-    runs = [[measure(command)[:2] for command in (IMPORTS, [*FIT, "iris"])] for _ in range(3)]
-    for name, (wall, cpu) in zip(("imports", "fit iris"), np.median(runs, axis=0), strict=True):
-        print(f"{name}: {wall:.2f} s ({cpu:.2f} s of CPU)")
 
 
 def large_table(rows):
@@ -60,4 +53,4 @@ def large_table(rows):
 
 if __name__ == "__main__":
     for job in sys.argv[1:]:
-        main_job() if job == "iris" else large_table(int(job))
+        large_table(int(job))
