@@ -42,7 +42,9 @@ def _horner(coefficients: tuple[Any, ...], x: jax.Array) -> Any:
 def small_product(weights: jax.Array, columns: jax.Array, precision: Any) -> jax.Array:
     """`weights @ columns`. A small one is written out, as a library call would cost more than its arithmetic."""
     # Written out, it reads all the columns again for each row of weights, so they should fit the nearest cache.
-    if len(columns) > 16 or (columns.nbytes > 24_000 and weights.size > 64):
+    small = len(columns) <= 16 and (columns.nbytes <= 24_000 or weights.size <= 64)
+    # The library sums 16-bit numbers in 32 bits.
+    if not small or columns.dtype.itemsize < 4:
         return jnp.matmul(weights, columns, precision=precision)
     total = weights[:, :1] * columns[:1]
     for index in range(1, len(columns)):
@@ -51,7 +53,7 @@ def small_product(weights: jax.Array, columns: jax.Array, precision: Any) -> jax
 
 
 def is_plain_convolution(equation: Any) -> bool:
-    """Whether it is two-dimensional, in Flax's order of axes and one type, with a small kernel and no groups."""
+    """Whether it is two-dimensional, in Flax's order of axes and one wide type, with a small kernel and no groups."""
     params, (images, kernel) = equation.params, (variable.aval for variable in equation.invars)
     result = equation.outvars[0].aval
     ones = {
@@ -62,7 +64,7 @@ def is_plain_convolution(equation: Any) -> bool:
     }
     usual = tuple(params["dimension_numbers"]) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
     small = math.prod(kernel.shape[:3]) <= 128 and result.size > 0
-    return usual and small and ones == {1} and images.dtype == result.dtype
+    return usual and small and ones == {1} and images.dtype == result.dtype and result.dtype.itemsize >= 4
 
 
 def rows_last_convolution(equation: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -64,6 +64,14 @@ def test_the_pass_keeps_values_and_gradients(model, shape):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), ours, theirs)
 
 
+@pytest.mark.parametrize("model", [nn.Dense(2, dtype="bfloat16"), nn.Conv(2, (1, 1), dtype="bfloat16")])
+def test_16_bit_layers_still_sum_in_32_bits(model):
+    x = np.ones((8, 1, 1, 9) if isinstance(model, nn.Conv) else (8, 9), np.float32)
+    x[..., 0] = 256  # In bfloat16, 256 + 1 is 256.
+    variables = jax.tree.map(np.ones_like, model.clone(use_bias=False).init(KEY, x))
+    assert (laid_out(model.clone(use_bias=False).apply, 8)(variables, x) == 264).all()
+
+
 @pytest.mark.parametrize(("dtype", "reach", "error"), [(np.float32, 80, 1e-5), (np.float64, 680, 2e-13)])
 def test_the_sigmoid_is_exact_to_rounding_everywhere(dtype, reach, error):
     x = dtype([*np.linspace(-reach, reach, 9999), np.inf, -np.inf, 1e30, -1e30, np.nan])
