@@ -1,4 +1,4 @@
-"""The paper's three baselines, as we read its one sentence on each. `tune.py` tries other settings.
+"""The paper's three baselines, as we read its one sentence on each. The defaults are `tune.py`'s best.
 
 Each function returns a method: a function of (training part, test part, seed) that returns a record.
 """
@@ -17,6 +17,7 @@ from sklearn.svm import LinearSVC
 
 import jswarm
 from experiments.paper_b.runs import accuracy, compiled, in_blocks, timed
+from jswarm.training.image_recipe import JITTER
 
 BATCH = 32
 
@@ -40,34 +41,37 @@ class CNN(nn.Module):
 
 
 @functools.cache
-def _descent(model, steps, optimizer):
+def _descent(model, steps, optimizer, augment):
     @compiled
     def fit(train, key, rate):
         falling = optimizer(optax.linear_schedule(1.0, 0.0, steps))
         trainer = optax.chain(falling, optax.scale(rate))
-        return jswarm.train(model, train, key, optimizer=trainer, steps=steps, batch_size=BATCH).variables
+        settings = {"steps": steps, "batch_size": BATCH, "augment": JITTER if augment else None}
+        return jswarm.train(model, train, key, optimizer=trainer, **settings).variables
 
     return fit
 
 
-def mlp_cnn(classes, images_seen, rate=0.1):
+def mlp_cnn(classes, images_seen, rate=0.1, augment=False):
     """More maps than LeNet's 6 and 16, an MLP head, and plain gradient descent with a falling rate."""
     model = CNN((16, 32), (128,), classes)
+    fit = _descent(model, images_seen // BATCH, optax.sgd, augment)
 
     def run(train, test, seed):
-        variables, seconds = _descent(model, images_seen // BATCH, optax.sgd)(train, jax.random.key(seed), rate)
+        variables, seconds = fit(train, jax.random.key(seed), rate)
         return {"accuracy": accuracy(model, variables, test), "seconds": seconds}
 
     return run
 
 
-def wcnn(classes, images_seen, rate=0.01, prototypes=100):
+def wcnn(classes, images_seen, rate=0.01, prototypes=100, augment=False):
     """Features from convolution and pooling, trained with Adam; then the nearest of each class's k-means centres."""
     model = CNN((6, 16), (), classes)
+    fit = _descent(model, images_seen // BATCH, optax.adam, augment)
     features = jax.jit(functools.partial(model.apply, features=True))
 
     def run(train, test, seed, distinct=None):
-        variables, descent = _descent(model, images_seen // BATCH, optax.adam)(train, jax.random.key(seed), rate)
+        variables, descent = fit(train, jax.random.key(seed), rate)
         extract = functools.partial(in_blocks, functools.partial(features, variables))
 
         def cluster(x, y):

@@ -12,7 +12,7 @@ from experiments.paper_b.runs import arguments
 
 
 def main():
-    asked = arguments(__doc__, training_writers="4", test_writers="1")
+    asked = arguments(__doc__, training_writers="700", test_writers="300")
     with tempfile.TemporaryDirectory() as root:
         (folder := Path(root) / "hcl2000").mkdir()
         (writer := folder / "writer").write_bytes(np.random.default_rng(0).bytes(512 * 3756))
@@ -22,7 +22,8 @@ def main():
         subprocess.run(
             [sys.executable, "-m", "jswarm", "fit", "hcl2000", "--data-dir", root, "--epochs", "1"], check=True
         )
-    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB")
+    peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(f"Peak memory: {peak / 1e9:.2f} GB, or {peak / 2**30:.2f} GiB")
 
 
 if __name__ == "__main__":

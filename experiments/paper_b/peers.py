@@ -1,4 +1,4 @@
-"""evosax's algorithms on the `swarm` trainer's network, batches and compiled loss. `tune.py` tries other settings."""
+"""evosax's algorithms on the `swarm` trainer's network, batches and compiled loss, at `tune.py`'s best settings."""
 
 import jax
 import jax.numpy as jnp

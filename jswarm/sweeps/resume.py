@@ -45,7 +45,10 @@ def _match(plan: Plan, records: list[Record], width: int | None, folder: str) ->
     parts, origins = [], []
     for record in records:
         if record.origin.digest != plan.digest:
-            raise ValueError(f"{folder} holds a different study: {_what_changed(record.origin)}. Choose another folder")
+            raise ValueError(
+                f"{folder} holds a different study: {_what_changed(record.origin)}. Choose another folder; "
+                "jswarm.load_sweep still reads this one"
+            )
         if width not in (None, record.origin.width):
             raise ValueError(
                 f"{folder} was run with width={record.origin.width}, and width={width} would round otherwise"

@@ -73,7 +73,7 @@ def _inverse_root(squares: jax.Array) -> jax.Array:
 def _symmetric_product(left: jax.Array, right: jax.Array) -> jax.Array:
     """A product that is known to be symmetric, in little over half the work."""
     half = len(left) // 2
-    if half < 1024:
+    if half < 256:
         return _product(left, right)
     corner = _product(left[:half], right[:, half:])
     first, last = _symmetric_product(left[:half], right[:, :half]), _symmetric_product(left[half:], right[:, half:])
