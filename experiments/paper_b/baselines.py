@@ -52,7 +52,7 @@ def _descent(model, steps, optimizer, augment):
     return fit
 
 
-def mlp_cnn(classes, images_seen, rate=0.1, augment=False):
+def mlp_cnn(classes, images_seen, rate=0.25, augment=False):
     """More maps than LeNet's 6 and 16, an MLP head, and plain gradient descent with a falling rate."""
     model = CNN((16, 32), (128,), classes)
     fit = _descent(model, images_seen // BATCH, optax.sgd, augment)
@@ -64,7 +64,7 @@ def mlp_cnn(classes, images_seen, rate=0.1, augment=False):
     return run
 
 
-def wcnn(classes, images_seen, rate=0.01, prototypes=100, augment=False):
+def wcnn(classes, images_seen, rate=0.01, prototypes=300, augment=False):
     """Features from convolution and pooling, trained with Adam; then the nearest of each class's k-means centres."""
     model = CNN((6, 16), (), classes)
     fit = _descent(model, images_seen // BATCH, optax.adam, augment)
@@ -87,7 +87,7 @@ def wcnn(classes, images_seen, rate=0.01, prototypes=100, augment=False):
     return run
 
 
-def svm_elm(cost=0.01):
+def svm_elm(cost=0.1):
     """An extreme learning machine whose hidden nodes are linear SVMs, one a class, with least-squares outputs."""
 
     def pixels(x):

@@ -48,7 +48,7 @@ def run(seed, dropout="none", decay=0.0, early=False):
 
 
 def main():
-    seeds = range(arguments(__doc__).seeds or 5)
+    seeds = range(arguments(__doc__).seeds or 10)
     records = [
         kept("dropout", name, seed, functools.partial(run, seed, **settings))
         for name, settings in VARIANTS.items()

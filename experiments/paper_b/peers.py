@@ -15,7 +15,7 @@ from jswarm.training.rows import Rows
 POPULATION = 32
 
 
-def evosax_pso(recipe, inertia=0.75, pull=1.5, spread=0.2, one_batch=True):
+def evosax_pso(recipe, inertia=0.85, pull=1.5, spread=0.05, one_batch=True):
     """It never scores a best again, so `one_batch` offers it a fixed loss, on 8 times the rows for fewer steps."""
 
     def begin(key, params, score, steps, inertia, pull, spread):
@@ -30,7 +30,7 @@ def evosax_pso(recipe, inertia=0.75, pull=1.5, spread=0.2, one_batch=True):
     )
 
 
-def evosax_es(recipe, rate=0.02, spread=0.02):
+def evosax_es(recipe, rate=0.01, spread=0.02):
     """OpenAI's evolution strategy with Adam and a falling rate. Its answer is its mean."""
 
     def begin(key, params, score, steps, rate, spread):

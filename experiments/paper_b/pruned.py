@@ -26,7 +26,7 @@ def run(seed):
 
 
 def main():
-    for seed in range(arguments(__doc__).seeds or 1):
+    for seed in range(arguments(__doc__).seeds or 3):
         print(kept("mnist", "pruned", seed, functools.partial(run, seed)))
 
 

@@ -28,7 +28,7 @@ def main():
         kept(f"size-{size}", name, seed, functools.partial(run, name, methods[name], size, seed)) | {"images": size}
         for name in table.PAPER
         for size in SIZES
-        for seed in range(seeds or 1)
+        for seed in range(seeds or 3)
     ]
     means = pd.DataFrame(records).pivot_table("accuracy", "images", "method", sort=False)
     print(jswarm.to_markdown(means.map("{:.2f}".format).reset_index()))

@@ -15,8 +15,8 @@ PAPER = {
     "SVM-ELM": "89.1 / 91.3 / 90.26, 533 s",
 }
 RUNS = {
-    "mnist": {"PD-CNN": 10, "Adam alone": 5, "PD-CNN, paper setting": 1, "WCNN": 2, "MLP-CNN": 2, "SVM-ELM": 2},
-    "chinese-mnist": {"PD-CNN": 3, "Adam alone": 3, "WCNN": 1, "MLP-CNN": 1, "SVM-ELM": 1},
+    "mnist": {"PD-CNN": 10, "Adam alone": 10, "PD-CNN, paper setting": 5, "WCNN": 10, "MLP-CNN": 10, "SVM-ELM": 10},
+    "chinese-mnist": dict.fromkeys(("PD-CNN", "Adam alone", "WCNN", "MLP-CNN", "SVM-ELM"), 5),
 }
 
 

@@ -77,7 +77,7 @@ def main():
     records = [
         kept("mnist", name, seed, functools.partial(method, images.train, images.test, seed))
         for name, method in methods(len(images.train[0])).items()
-        for seed in range(seeds or 1)
+        for seed in range(seeds or 3)
     ]
     print(jswarm.to_markdown(summary(records)))
     print("\nBefore the search of the pooling weights:", [record["before"] for record in records if "before" in record])

@@ -9,7 +9,7 @@ from experiments.paper_b.runs import arguments, by_recipe, changed, kept, load, 
 from jswarm.training.image_recipe import restless_swarm
 
 ROWS = 50_000
-# The baselines train as long as in the table, as augmentation pays only then. The swarms get a third of their steps.
+# The baselines train as long as in the table, as augmentation pays only then. The swarms get a tenth of their steps.
 IMAGES_SEEN, STEPS = 180_000, 200
 
 

@@ -86,7 +86,7 @@ def image_recipe(
         optimizer = readout(pso(6, spread="model"), dropout=min(40 / rows, 0.1))
         arguments |= {"optimizer": optimizer, "batch_size": 512, "steps": count(512, 10), "frozen": _is_deep}
     elif trainer == "swarm":
-        length = count(_BATCH, 600)
+        length = count(_BATCH, 2000)
         arguments |= {"optimizer": restless_swarm(length), "batch_size": _BATCH, "steps": length}
     else:
         epochs = epochs or min(max(3 * math.sqrt(60_000 / rows), 3), 100)
