@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +15,9 @@ from jswarm.app.table_model import TableModel
 from jswarm.app.table_settings import SWARMS, Program, Settings, padded_size
 from jswarm.data.encoding import Encoder
 from jswarm.data.problem import Problem
+from jswarm.models.mlp import MLP
+from jswarm.pruning.shrink import sliced
+from jswarm.pruning.structure import Structure, analyse
 from jswarm.sweeps.engine import map_runs
 from jswarm.training.path import prune_path
 
@@ -111,19 +114,25 @@ def _walk_all(runs: list[_Run], settings: Settings, progress: Callable[[int, int
 def _models(run: _Run, walk: dict[str, Any], settings: Settings) -> list[TableModel]:
     """The really smaller network of each stage that was reached."""
     stages, target, models = walk["stages"], run.problem.target, []
-    first, last = (stages.variables["params"][name] for name in ("Dense_0", "Dense_1"))
+    structure = _structure(settings.program.network, stages.variables["params"]["Dense_0"]["kernel"].shape[1])
     # An input that never varied still has its random weights, which a new value would set off.
     varied = run.x.any(axis=0)[:, None]
     for stage in range(walk["cuts"] + 1):
-        kept = stages.masks[0][stage] if stages.masks else np.ones(1, bool)
-        inner = {"kernel": first["kernel"][stage][: len(varied), kept] * varied, "bias": first["bias"][stage][kept]}
-        outer = {"kernel": last["kernel"][stage][kept], "bias": last["bias"][stage]}
+        layers = sliced(structure, *jax.tree.map(itemgetter(stage), (stages.variables, stages.masks)))["params"]
+        inner, outer = layers["Dense_0"], layers["Dense_1"]
+        inner["kernel"] = inner["kernel"][: len(varied)] * varied
         if target.outputs == 2:
             outer = {name: np.concatenate([-half, half], axis=-1) / 2 for name, half in outer.items()}
-        network = settings.program.network.clone(hidden=(int(kept.sum()),), outputs=target.outputs)
+        network = settings.program.network.clone(hidden=inner["bias"].shape, outputs=target.outputs)
         variables = {"params": {"Dense_0": inner, "Dense_1": outer}}
         models.append(TableModel(network, variables, run.encoder, target, np.zeros(target.outputs)))
     return models
+
+
+@lru_cache(maxsize=64)
+def _structure(network: MLP, inputs: int) -> Structure:
+    x = np.zeros((2, inputs), np.float32)
+    return analyse(network, jax.eval_shape(network.init, jax.random.key(0), x), x)
 
 
 def _finish(run: _Run, walk: dict[str, Any], stage: int | None, settings: Settings) -> Trained:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jswarm.data.tables import read_table
+
 BUILT_IN = {name: Path(__file__).parent / "sets" / f"{name}.csv" for name in ("iris", "wisconsin")}
 
 
@@ -16,7 +18,6 @@ def load_dataset(name: str) -> tuple[np.ndarray, np.ndarray]:
     """
     if name not in BUILT_IN:
         raise ValueError(f"unknown data set {name!r}; the built-in ones are {' and '.join(BUILT_IN)}")
-    cells = np.loadtxt(BUILT_IN[name], dtype=str, delimiter=",", skiprows=1)
-    x = np.where(cells[:, :-1] == "", "nan", cells[:, :-1]).astype(np.float32)
-    y = np.unique(cells[:, -1], return_inverse=True)[1].astype(np.int32)
-    return x, y
+    frame = read_table(BUILT_IN[name])
+    labels = np.unique(frame.iloc[:, -1], return_inverse=True)[1]
+    return np.array(frame.iloc[:, :-1], np.float32, order="C"), labels.astype(np.int32)

@@ -128,7 +128,7 @@ class Target:
 
     @property
     def task(self) -> str:
-        """ "classification" or "regression"."""
+        """Either classification or regression."""
         return "regression" if self.labels is None else "classification"
 
     @property

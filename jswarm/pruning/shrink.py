@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,15 @@ def shrink(model: Any, variables: Variables, masks: Masks, x: Any, original: Var
     return shrunk(structure, variables, masks, batches.sized_for(structure.largest), original)
 
 
+def sliced(structure: Structure, variables: Variables, masks: Sequence[Any]) -> Variables:
+    """The arrays without the units that `masks` remove. NumPy cuts them, as JAX would compile for every width."""
+    leaves = by_path(variables)
+    for path, axes in structure.axes:
+        if any(axis.groups for axis in axes):
+            leaves[path] = np.asarray(leaves[path])[np.ix_(*(axis.mask(masks, np) for axis in axes))]
+    return with_leaves(variables, leaves)
+
+
 def shrunk(
     structure: Structure,
     variables: Variables,
@@ -49,11 +58,7 @@ def shrunk(
     skipped: Collection[int] = (),
 ) -> Pruned:
     kept = [np.asarray(mask, bool) for mask in masks]
-    leaves = by_path(variables)
-    for path, axes in structure.axes:
-        if any(axis.groups for axis in axes):
-            leaves[path] = jax.device_put(np.asarray(leaves[path])[np.ix_(*(axis.mask(kept, np) for axis in axes))])
-    small = with_leaves(variables, leaves)
+    small = jax.device_put(sliced(structure, variables, kept))
 
     layers = []
     for layer in structure.layers:
