@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def fit_images(options: FitOptions, asked: ImageOptions, out: Path | None) -> Fi
     trainer = _check(options, asked)
     images = _load(options, asked)
     count, height, width, channels = images.train[0].shape
-    scored_on = f"{len(images.test[0]):,} test images" if images.test else f"a held-out {_TEST_SHARE:.0%} of them"
+    own_test = bool(images.test_pieces)
+    scored_on = "its test images" if own_test else f"a held-out {_TEST_SHARE:.0%} of them"
     note(
         f"{options.source}: {count:,} {'grey' if channels == 1 else 'colour'} images at {height} x {width}, "
         f"{len(images.labels):,} classes; scoring on {scored_on}"
@@ -47,12 +49,13 @@ def fit_images(options: FitOptions, asked: ImageOptions, out: Path | None) -> Fi
     train = functools.partial(_train, images, options, asked, trainer)
     runs, truths, guesses, unpruned = [], [], [], []
     for seed in range(options.seed, options.seed + (options.seeds or 1)):
-        seen, (x, y) = (images.train, images.test) if images.test else _split(images.train, seed)
+        seen, pieces = (images.train, images.test_pieces) if own_test else _split(images.train, seed)
         runs.append(run := train(seen, seed, f"seed-{seed}"))
+        y, guessed = _classify(run.model, pieces)
         truths.append(y)
-        guesses.append(run.model.classify(x))
+        guesses.append(guessed)
         if asked.prune is not None:
-            unpruned.append(np.mean(run.unpruned.classify(x) == y))
+            unpruned.append(np.mean(np.equal(*_classify(run.unpruned, pieces))))
     scores = [float(np.mean(truth == guess)) for truth, guess in zip(truths, guesses, strict=True)]
     # Runs share their test images, so more runs do not narrow this.
     interval = binomtest(round(np.mean(scores) * len(y)), len(y)).proportion_ci(method="wilson")
@@ -62,7 +65,7 @@ def fit_images(options: FitOptions, asked: ImageOptions, out: Path | None) -> Fi
         "features": height * width * channels,
         "classes": list(images.labels),
         "test_rows": len(y),
-        "own_test_part": images.test is not None,
+        "own_test_part": own_test,
         "seeds": len(runs),
         "seed": options.seed,
         "metric": "accuracy",
@@ -77,7 +80,7 @@ def fit_images(options: FitOptions, asked: ImageOptions, out: Path | None) -> Fi
         summary["before_pruning"] = {"score": float(np.mean(unpruned)), **_mean_sizes([run.unpruned for run in runs])}
     if out:
         # The first run is saved, not the best: nothing is chosen on test images.
-        (runs[0] if images.test else train(images.train, options.seed, "all-images")).model.write(out)
+        (runs[0] if own_test else train(images.train, options.seed, "all-images")).model.write(out)
         _draw(runs, np.concatenate(truths), np.concatenate(guesses), images.labels, out)
     summary["seconds"] = round(time.perf_counter() - started, 2)
     return FitReport(summary, _describe(summary))
@@ -132,10 +135,16 @@ def _writers(text: str) -> int | range:
     return range(int(first), int(last) + 1) if last else int(first)
 
 
-def _split(part: Part, seed: int) -> tuple[Part, Part]:
+def _split(part: Part, seed: int) -> tuple[Part, Sequence[Part]]:
     x, y = part
     train, test = jax.device_get(split_rows(jax.random.key(seed), y, _TEST_SHARE))
-    return (x[train], y[train]), (x[test], y[test])
+    return (x[train], y[train]), [(x[test], y[test])]
+
+
+def _classify(model: ImageModel, pieces: Sequence[Part]) -> tuple[np.ndarray, np.ndarray]:
+    """The true classes, and the model's."""
+    truths, guesses = zip(*((y, model.classify(x)) for x, y in pieces), strict=True)
+    return np.concatenate(truths), np.concatenate(guesses)
 
 
 def _recipe(

@@ -4,8 +4,10 @@ import io
 import re
 import tarfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -46,7 +48,7 @@ def load_chinese_mnist(folder: Path, size: int | None) -> ImageSet:
     trains = names[:, 0] <= _LAST_TRAINING_WRITER
     if trains.all() or not trains.any():
         raise ValueError(f"{folder} needs writers both up to {_LAST_TRAINING_WRITER}, to train, and above, to test")
-    return ImageSet((x[trains], y[trains]), (x[~trains], y[~trains]), _NUMERALS, preparation)
+    return ImageSet((x[trains], y[trains]), [(x[~trains], y[~trains])], _NUMERALS, preparation)
 
 
 def _numeral_files(folder: Path) -> Iterator[tuple[str, bytes]]:
@@ -78,9 +80,24 @@ def load_hcl2000(
             f"HCL2000 is not in {folder}: it cannot be downloaded, so put your copy's xx001.hcl to xx700.hcl "
             "(training) and hh001.hcl to hh300.hcl (test), or some of each, there"
         )
-    chosen = [_choose_writers(files[prefix], writers, prefix) for prefix in ("xx", "hh")]
-    train, test = (_read_writers(paths, records, side) for paths in chosen)
-    return ImageSet(train, test, tuple(HCL_CHARACTERS[record] for record in records), preparation)
+    train, test = (_choose_writers(files[prefix], writers, prefix) for prefix in ("xx", "hh"))
+    labels = tuple(HCL_CHARACTERS[record] for record in records)
+    return ImageSet(_read_writers(train, records, side), _Writers(test, records, side), labels, preparation)
+
+
+@dataclass(frozen=True)
+class _Writers(Sequence[Part]):
+    """A piece for each writer, read on use: all the test writers together take nearly a gigabyte."""
+
+    paths: list[Path]
+    records: list[int]
+    side: int
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, place: Any) -> Any:
+        return _read_writers([self.paths[place]], self.records, self.side)
 
 
 def _records(classes: int | str | None) -> list[int]:

@@ -30,7 +30,7 @@ def load_folder(folder: Path, size: int | None) -> ImageSet:
     sizes, colours = zip(*(_header(path) for paths in train.values() for path in paths), strict=True)
     preparation = common_preparation(list(sizes), any(colours), size)
     return ImageSet(
-        _read(train, labels, preparation), _read(test, labels, preparation) if test else None, labels, preparation
+        _read(train, labels, preparation), [_read(test, labels, preparation)] if test else [], labels, preparation
     )
 
 

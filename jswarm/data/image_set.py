@@ -1,7 +1,9 @@
 """Labelled images as arrays of bytes, and how a picture file becomes one of them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -75,15 +77,23 @@ class ImageSet:
 
     Attributes:
         train: The training images and labels.
-        test: The set's own test part, or None where it has none.
+        test_pieces: The set's own test part, if any, in pieces. A large set reads each piece when it is reached.
         labels: The name of each class.
         preparation: Brings a new picture into the same form.
     """
 
     train: Part
-    test: Part | None
+    test_pieces: Sequence[Part]
     labels: tuple[str, ...]
     preparation: Preparation
+
+    @cached_property
+    def test(self) -> Part | None:
+        """The whole test part, or None where the set has none."""
+        if len(self.test_pieces) < 2:
+            return next(iter(self.test_pieces), None)
+        x, y = zip(*self.test_pieces, strict=True)
+        return np.concatenate(x), np.concatenate(y)
 
 
 def open_picture(file: Path | IO[bytes], name: object = None) -> Image.Image:

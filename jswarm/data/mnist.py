@@ -71,7 +71,7 @@ def load_mnist(name: str, data_dir: Path | None) -> ImageSet:
                 raise OSError(f"{error}; put {wanted} from {source.url} into {folders[0]}") from error
         paths.append(path)
     train, test = (_read_part(images, labels, len(source.labels)) for images, labels in (paths[:2], paths[2:]))
-    return ImageSet(train, test, source.labels, source.preparation)
+    return ImageSet(train, [test], source.labels, source.preparation)
 
 
 def _read_part(images_path: Path, labels_path: Path, classes: int) -> Part:

@@ -95,4 +95,4 @@ def _read(builder: Any, size: int | None) -> ImageSet:
 
     held_out = (read_split(split) for split in ("test", "validation") if split in splits)
     test = next((part for part in held_out if len(part[0])), None)
-    return ImageSet(read_split("train"), test, tuple(builder.info.features[label].names), preparation)
+    return ImageSet(read_split("train"), [test] if test else [], tuple(builder.info.features[label].names), preparation)

@@ -69,13 +69,9 @@ def is_plain_convolution(equation: Any) -> bool:
 
 def rows_last_convolution(equation: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:
     """A plain convolution of (height, width, channels, rows), written out as one sum of shifted copies."""
-    params, (_, height, width, maps) = equation.params, equation.outvars[0].aval.shape
-    padding = [*((low, high, 0) for low, high in params["padding"]), (0, 0, 0), (0, 0, 0)]
-    images, (down, across) = jax.lax.pad(images, jnp.zeros((), images.dtype), padding), params["window_strides"]
-    shifted = [
-        images[i : i + (height - 1) * down + 1 : down, j : j + (width - 1) * across + 1 : across]
-        for i, j in np.ndindex(kernel.shape[:2])
-    ]
+    params, maps = equation.params, kernel.shape[-1]
+    window, strides = (*kernel.shape[:2], 1, 1), (*params["window_strides"], 1, 1)
+    shifted = _shifted_copies(images, window, strides, (*params["padding"], (0, 0), (0, 0)), 0)
     planes = [copy[:, :, channel, None] for copy in shifted for channel in range(images.shape[2])]
     return functools.reduce(jnp.add, map(jnp.multiply, planes, kernel.reshape(-1, 1, 1, maps, 1)))
 
@@ -106,9 +102,25 @@ def _is_plain_on_grey(equation: Any, images: jax.Array, kernel: jax.Array) -> bo
 
 def _convolve_grey(images: jax.Array, kernel: jax.Array, padding: Any) -> jax.Array:
     """One channel leaves XLA's convolution nothing to vectorise; shifted copies times the kernel take half as long."""
-    images = jax.lax.pad(images, jnp.float32(0), [(0, 0, 0), *((low, high, 0) for low, high in padding)])
-    tall, wide = kernel.shape[:2]
-    height, width = images.shape[1] - tall + 1, images.shape[2] - wide + 1
-    shifted = jnp.stack([images[:, i : i + height, j : j + width] for i in range(tall) for j in range(wide)])
-    products = jnp.einsum("kn,km->nm", shifted.reshape(tall * wide, -1), kernel.reshape(tall * wide, -1))
-    return products.reshape(len(images), height, width, -1)
+    shifted = jnp.stack(_shifted_copies(images, (1, *kernel.shape[:2]), (1, 1, 1), ((0, 0), *padding), 0))
+    products = jnp.einsum("kn,km->nm", shifted.reshape(len(shifted), -1), kernel.reshape(len(shifted), -1))
+    return products.reshape(*shifted.shape[1:], -1)
+
+
+def pooled(equation: Any, images: jax.Array, **changes: Any) -> jax.Array:
+    """The sum or maximum of each window. Over small ones, shifted copies are several times as quick as XLA's own."""
+    params = equation.params | changes
+    window, plain = params["window_dimensions"], {*params["base_dilation"], *params["window_dilation"]} == {1}
+    if not plain or math.prod(window) > 9 or images.dtype not in EXP2_FITS or not equation.outvars[0].aval.size:
+        return bind(equation, images, **changes)[0]
+    combine, fill = (jnp.add, 0) if equation.primitive.name == "reduce_window_sum" else (jnp.maximum, -jnp.inf)
+    # Fused, the layer before would be computed with the window's strides, and not vectorised.
+    images = jax.lax.optimization_barrier(images)
+    return functools.reduce(combine, _shifted_copies(images, window, params["window_strides"], params["padding"], fill))
+
+
+def _shifted_copies(images: jax.Array, window: Any, strides: Any, padding: Any, fill: float) -> list[jax.Array]:
+    """For each place in a sliding window, the values that pass through it. Each argument has an entry for each axis."""
+    images = jax.lax.pad(images, jnp.asarray(fill, images.dtype), [(low, high, 0) for low, high in padding])
+    span = np.subtract(images.shape, window) + 1
+    return [jax.lax.slice(images, place, (span + place).tolist(), strides) for place in np.ndindex(window)]

@@ -21,6 +21,7 @@ from jswarm.models.kernels import (
     canonical_convolution,
     fast_sigmoid,
     is_plain_convolution,
+    pooled,
     rows_last_convolution,
     small_product,
 )
@@ -32,13 +33,7 @@ _ELEMENTWISE_NAMES = (
 )
 _ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"})
-_WINDOWS = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
-# Primitives whose parameters have an entry for each axis.
-_BY_AXIS = {
-    "slice": ("start_indices", "limit_indices", "strides"),
-    "reduce_window_max": _WINDOWS,
-    "reduce_window_sum": _WINDOWS,
-}
+_POOLS = frozenset({"reduce_window_max", "reduce_window_sum"})
 _CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # A layer wider than this fills the lanes by itself.
 _NARROW, _FEW_MAPS = 64, 8
@@ -69,10 +64,14 @@ def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
             return [_Flipped(_elementwise(equation, *map(_rows_last, inputs)))]
         if flipped and name in _REDUCTIONS:
             return [_reduced(equation, inputs[0].stored)]
-        if flipped and name in _BY_AXIS:
-            given = {key: equation.params[key] for key in _BY_AXIS[name] if equation.params[key] is not None}
-            turned = {key: (*values[1:], values[0]) for key, values in given.items()}
-            return [_Flipped(bind(equation, inputs[0].stored, **turned)[0])]
+        if flipped and name == "slice":
+            return [_Flipped(bind(equation, inputs[0].stored, **_turned(equation))[0])]
+        if name in _POOLS:
+            return [
+                _Flipped(pooled(equation, inputs[0].stored, **_turned(equation)))
+                if flipped
+                else pooled(equation, *inputs)
+            ]
         if flipped and name == "reshape" and equation.params["dimensions"] is None:
             old, new = inputs[0].stored.shape, equation.params["new_sizes"]
             if len(new) > 1 and new[0] == old[-1]:
@@ -99,6 +98,11 @@ def _rows_last(value: Any) -> Any:
     if isinstance(value, _Flipped):
         return value.stored
     return jnp.moveaxis(value, 0, -1) if jnp.ndim(value) > 1 else value
+
+
+def _turned(equation: Any) -> dict[str, Any]:
+    """Its parameters, which have an entry for each axis, with that of the rows last."""
+    return {name: values and (*values[1:], values[0]) for name, values in equation.params.items()}
 
 
 def _columns(value: Any) -> jax.Array:
