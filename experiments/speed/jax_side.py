@@ -56,10 +56,18 @@ class ColourCNN(nn.Module):
         return nn.Dense(5)(x.reshape(len(x), -1))
 
 
+class SignalCNN(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.max_pool(nn.relu(nn.Conv(12, (7,))(x)), (4,), (4,))
+        return nn.Dense(4)(nn.relu(nn.Conv(20, (5,))(x)).mean(axis=1))
+
+
 def problem(shape):
     """The model, its data, and the loss as a user of a peer would write it."""
     jax.config.update("jax_enable_x64", shape.dtype == "float64")
-    own = {"own": OwnMLP(shape.layers[1:]), "residual": Residual(shape.layers[1:]), "cnn": CNN(), "colour": ColourCNN()}
+    own = {"own": OwnMLP(shape.layers[1:]), "residual": Residual(shape.layers[1:]), "cnn": CNN()}
+    own |= {"colour": ColourCNN(), "signals": SignalCNN()}
     model = own.get(shape.kind, jswarm.MLP(shape.layers[1:-1], shape.layers[-1]))
     x, y = map(jnp.asarray, shape.data())
     targets = jax.nn.one_hot(y, shape.layers[-1], dtype=x.dtype)

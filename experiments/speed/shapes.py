@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-IMAGES = {"cnn": (16, 16, 1), "colour": (24, 24, 3)}
+IMAGES = {"cnn": (16, 16, 1), "colour": (24, 24, 3), "signals": (128, 2)}
 
 
 class Shape(NamedTuple):
@@ -35,12 +35,14 @@ class Shape(NamedTuple):
             return 80 + 1168 + 2570, 196 * 72 + 16 * 1152 + 2560, 196 * 8 + 256 + 10
         if self.kind == "colour":
             return 1216 + 3480 + 4325, 144 * 1200 + 36 * 3456 + 4320, 5
+        if self.kind == "signals":
+            return 180 + 1220 + 84, 128 * 168 + 32 * 1200 + 80, 4
         products = sum(a * b for a, b in pairwise(self.layers))
         sigmoids = self.layers[-1] if self.kind == "residual" else sum(self.layers[1:])
         return products + sum(self.layers[1:]), products, sigmoids
 
 
-PROFILED = {
+TUNED = {
     "Iris sweep": Shape(32, 40, 105, (4, 8, 3), 500, "iris"),
     "few particles": Shape(1, 10, 100, (6, 6, 2), 3000),
     "many seeds": Shape(1000, 20, 150, (5, 7, 2), 25),
@@ -52,17 +54,18 @@ PROFILED = {
     "float64": Shape(8, 50, 300, (9, 12, 2), 100, dtype="float64"),
     "built-in MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150),
     "own Flax MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150, "own"),
+    "own colour CNN": Shape(2, 12, 96, (1728, 5), 6, "colour"),
 }
-# Nothing was tuned to these. Once one has been profiled, move it up and add another.
+# Nothing was tuned to these. Once code is tuned to one, move it up and add another.
 UNSEEN = {
     "hundred seeds": Shape(100, 12, 120, (3, 11, 2), 100),
     "middling": Shape(3, 64, 5000, (20, 24, 5), 6),
     "two layers": Shape(1, 200, 2500, (30, 40, 40, 6), 3),
     "many inputs": Shape(2, 24, 600, (150, 120, 10), 10),
     "own residual MLP": Shape(6, 30, 700, (14, 20, 20, 20, 4), 15, "residual"),
-    "own colour CNN": Shape(2, 12, 96, (1728, 5), 6, "colour"),
+    "own CNN on signals": Shape(2, 20, 160, (256, 4), 8, "signals"),
 }
-SWARMS = PROFILED | UNSEEN
+SWARMS = TUNED | UNSEEN
 GRADIENTS = {
     "small MLP": Shape(1, 1, 200, (8, 16, 3), 5000),
     "wide MLP": Shape(1, 1, 256, (400, 400, 10), 200),

@@ -16,15 +16,8 @@ import numpy as np
 
 from jswarm.core.chunks import on_cpu
 from jswarm.core.jaxprs import bind, interpret, trace
-from jswarm.models.kernels import (
-    EXP2_FITS,
-    canonical_convolution,
-    fast_sigmoid,
-    is_plain_convolution,
-    pooled,
-    rows_last_convolution,
-    small_product,
-)
+from jswarm.models.kernels import WIDE_FLOATS, fast_sigmoid, small_product
+from jswarm.models.windows import canonical_convolution, is_plain_convolution, pooled, rows_last_convolution
 
 _ELEMENTWISE_NAMES = (
     "abs add add_any and ceil clamp convert_element_type copy cos div eq erf erfc exp expm1 floor ge gt integer_pow "
@@ -66,17 +59,15 @@ def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
             return [_reduced(equation, inputs[0].stored)]
         if flipped and name == "slice":
             return [_Flipped(bind(equation, inputs[0].stored, **_turned(equation))[0])]
-        if name in _POOLS:
-            return [
-                _Flipped(pooled(equation, inputs[0].stored, **_turned(equation)))
-                if flipped
-                else pooled(equation, *inputs)
-            ]
+        if flipped and name in _POOLS:
+            return [_Flipped(pooled(equation, inputs[0].stored, **_turned(equation)))]
         if flipped and name == "reshape" and equation.params["dimensions"] is None:
             old, new = inputs[0].stored.shape, equation.params["new_sizes"]
             if len(new) > 1 and new[0] == old[-1]:
                 return [_Flipped(inputs[0].stored.reshape(*new[1:], new[0]))]
         plain = [_plain(value) for value in inputs]
+        if name in _POOLS:
+            return [pooled(equation, *plain)]
         if name == "conv_general_dilated":
             return [canonical_convolution(equation, *plain)]
         return [_elementwise(equation, *plain)] if name == "logistic" else bind(equation, *plain)
@@ -111,7 +102,7 @@ def _columns(value: Any) -> jax.Array:
 
 
 def _elementwise(equation: Any, *inputs: Any) -> jax.Array:
-    if equation.primitive.name == "logistic" and inputs[0].dtype in EXP2_FITS:
+    if equation.primitive.name == "logistic" and inputs[0].dtype in WIDE_FLOATS:
         # On its own it runs over a flat array, with no remainder at the end of each short row.
         return fast_sigmoid(_apart(inputs[0]))
     return bind(equation, *inputs)[0]

@@ -234,6 +234,13 @@ def test_hcl2000_needs_the_memory_of_its_result_and_one_file(hcl):
     assert peak < 5 * 3755 * 28**2 + 4 * 3755 * 64**2
 
 
+def test_hcl2000_gives_its_test_writers_one_at_a_time_or_joined(hcl):
+    images = jswarm.load_images("hcl2000", data_dir=hcl, classes=3)
+    pieces = list(images.test_pieces)
+    assert [y.tolist() for _, y in pieces] == [[0, 1, 2]] * 2
+    np.testing.assert_array_equal(images.test[0][3:], pieces[1][0])
+
+
 def test_hcl2000_mistakes_are_named(hcl):
     with pytest.raises(ValueError, match="no character 'A'"):
         jswarm.load_images("hcl2000", data_dir=hcl, classes="啊A")

@@ -44,9 +44,17 @@ class Pooling(nn.Module):
         return nn.Dense(3)(x.reshape(8, 2, 2, 2, 2, 3).max(axis=(2, 4)).reshape(8, -1))
 
 
+class Signals(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.max_pool(nn.Conv(10, (3,), strides=2, padding="CAUSAL")(x), (3,), (2,), "SAME")
+        return nn.Dense(3)(x.mean(axis=1))
+
+
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
+        (Signals(), (4, 11, 3)),
         (Tangle(6), (6, 6)),
         (Tangle(14), (14, 2)),
         (Convolutions(), (5, 7, 6, 1)),
@@ -62,6 +70,21 @@ def test_the_pass_keeps_values_and_gradients(model, shape):
     function = jax.value_and_grad(lambda variables, x: row_losses("cross_entropy", model.apply(variables, x), y).mean())
     ours, theirs = jax.jit(laid_out(function, shape[0]))(variables, x), jax.jit(function)(variables, x)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), ours, theirs)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_convolution_and_pooling_equal_xlas_own(seed):
+    rng = np.random.default_rng(seed)
+    rows, channels, maps = (int(rng.choice(choices)) for choices in ((3, 8), (1, 3, 5), (2, 9)))
+    window, strides, pool = (tuple(pair) for pair in rng.integers(1, 4, (3, 2)).tolist())
+    x, kernel = (np.float32(rng.normal(size=shape)) for shape in ((rows, 12, 13, channels), (*window, channels, maps)))
+    padding, reduce = rng.integers(-1, 3, (2, 2)).tolist(), (nn.max_pool, nn.avg_pool)[seed % 2]
+
+    def layer(x, kernel):
+        y = jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return reduce(y, pool, strides[::-1], ("SAME", "VALID")[seed // 2 % 2])
+
+    np.testing.assert_allclose(jax.jit(laid_out(layer, rows))(x, kernel), jax.jit(layer)(x, kernel), atol=1e-4)
 
 
 @pytest.mark.parametrize("model", [nn.Dense(2, dtype="bfloat16"), nn.Conv(2, (1, 1), dtype="bfloat16")])
