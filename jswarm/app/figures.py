@@ -49,4 +49,4 @@ def add_legend(axes: Axes, artists: Mapping[str, Any]) -> None:
     if any(artists):
         beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "x-small"}
         place = beside if len(artists) > _MOST_NAMES_INSIDE else {"fontsize": "small"}
-        axes.legend(list(artists.values()), [literal(name) for name in artists], frameon=False, **place)
+        axes.legend(list(artists.values()), [literal(name) for name in artists], frameon=False, handlelength=3, **place)
