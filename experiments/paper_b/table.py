@@ -15,7 +15,7 @@ PAPER = {
     "SVM-ELM": "89.1 / 91.3 / 90.26, 533 s",
 }
 RUNS = {
-    "mnist": {"PD-CNN": 10, "Adam alone": 10, "PD-CNN, paper setting": 5, "WCNN": 5, "MLP-CNN": 5, "SVM-ELM": 10},
+    "mnist": {"PD-CNN": 10, "Adam alone": 10, "PD-CNN, paper setting": 5, "WCNN": 3, "MLP-CNN": 3, "SVM-ELM": 3},
     "chinese-mnist": dict.fromkeys(("PD-CNN", "Adam alone", "WCNN", "MLP-CNN", "SVM-ELM"), 5),
 }
 

@@ -174,11 +174,11 @@ def commands():
         write_inputs(Path(scratch))
         for line in (None, *COMMANDS):
             settings = {"cwd": scratch, "XDG_CACHE_HOME": tempfile.mkdtemp(dir=scratch)}
-            first, *later = (
-                measure([program, *line.format(repeat).split()] if line else IMPORTS, **settings) for repeat in range(3)
+            first, again = (
+                measure([program, *line.format(repeat).split()] if line else IMPORTS, **settings) for repeat in range(2)
             )
             name = line.format("") if line else "importing JAX, Flax, optax and scikit-learn"
-            rows.append({"command": name, "first s": first[0], "again s": min(later)[0], "MB": round(1024 * first[2])})
+            rows.append({"command": name, "first s": first[0], "again s": again[0], "MB": round(1024 * first[2])})
     return rows, ""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.compiling import call_compiled
+from jswarm.core.compiling import call_compiled, for_steps
 from jswarm.core.jaxprs import largest_array
 from jswarm.core.keys import fast_key
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
@@ -119,7 +119,7 @@ def minimize(
         point_bytes = max(
             largest_array(search.loss.program.value), 4 * sum(leaf.size for leaf in jax.tree.leaves(shapes))
         )
-        return call_compiled(_whole, search, step_bytes=optimizer.particles * point_bytes)
+        return call_compiled(_whole, search, options=for_steps(optimizer.particles * point_bytes))
     return _finish(run_in_parts(_start(search), functools.partial(_advance, search), search, callback, checkpoint))
 
 

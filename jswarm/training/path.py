@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.compiling import call_compiled
+from jswarm.core.compiling import call_compiled, for_steps
 from jswarm.core.lanes import repeat_while, when
 from jswarm.core.loop import Record, Run, Stopping, advance
 from jswarm.core.struct import Struct, static
@@ -209,7 +209,7 @@ def prune_path(
     sample = _sample(job.task.data)
     structure = _analysed(network, job.shapes, jax.ShapeDtypeStruct(sample.shape, sample.dtype))
     loop = _Loop(job=job, recipe=recipe.replace(loss=None), structure=structure, sample=sample)
-    stages, cuts, chosen, run = call_compiled(_walk, loop, step_bytes=job.step_bytes)
+    stages, cuts, chosen, run = call_compiled(_walk, loop, options=for_steps(job.step_bytes))
     return Path(
         network=network, sample=sample, stages=stages, cuts=cuts, chosen=chosen, history=run.history, steps=run.taken
     )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.compiling import call_compiled
+from jswarm.core.compiling import LONG_PASS, call_compiled, for_steps
 from jswarm.core.lanes import when
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
 from jswarm.core.struct import Struct, static
@@ -127,10 +127,11 @@ def train(
     stopping = Stopping(target=target, patience=patience, evaluations=evaluations)
     training = _Training(job=job, stopping=stopping, steps=steps, validate_every=every)
     if callback is None and checkpoint is None:
-        return call_compiled(_whole, training, step_bytes=job.step_bytes)
-    training = jax.device_put(training)
-    run = run_in_parts(_start(training), functools.partial(_advance, training), training, callback, checkpoint)
-    return _finish(training, run)
+        run = call_compiled(_whole, training, options=for_steps(job.step_bytes))
+    else:
+        training = jax.device_put(training)
+        run = run_in_parts(_start(training), functools.partial(_advance, training), training, callback, checkpoint)
+    return call_compiled(_finish, training, run, options=LONG_PASS)
 
 
 @jax.jit
@@ -178,7 +179,6 @@ def _advance(training: _Training, run: Run, until: int) -> Run:
     return advance(run, step, stopping, until, lambda progress: training.job.trainer.cost(progress.trainer))
 
 
-@jax.jit
 def _finish(training: _Training, run: Run) -> Fit:
     progress, trainer = run.state, training.job.trainer
     task = training.job.task.replace(key=progress.batch_key)
@@ -188,5 +188,5 @@ def _finish(training: _Training, run: Run) -> Fit:
     return Fit(variables=variables, loss=loss, history=history, steps=run.taken, evaluations=history["evaluations"][-1])
 
 
-def _whole(training: _Training) -> Fit:
-    return _finish(training, _advance(training, _start(training), training.steps))
+def _whole(training: _Training) -> Run:
+    return _advance(training, _start(training), training.steps)
