@@ -14,7 +14,12 @@ def run(seed):
     images, before = load("mnist"), table.runs_of("mnist", "PD-CNN", seed + 1)[seed]
     variables = jswarm.load(place("mnist", "PD-CNN", f"{seed}.safetensors")).variables
     recipe = jswarm.image_recipe(len(images.train[0]), 10)
-    small, seconds = timed(prune_and_tune, recipe, variables, images.train, jax.random.key(seed), 0.25)
+
+    def prune():
+        small = prune_and_tune(recipe, variables, images.train, jax.random.key(seed), 0.25)
+        return small, small.variables  # So that the timer waits for them.
+
+    (small, _), seconds = timed(prune)
     return {
         "before": before["accuracy"],
         "accuracy": accuracy(small.model, small.variables, images.test),
