@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import jswarm
-from jswarm.app.figures import new_figure
+from jswarm.plots.figures import new_figure
 
 
 def run(key, optimizer):

@@ -1,3 +1,3 @@
-from jswarm.app.cli import main
+from jswarm.cli.main import main
 
 main()

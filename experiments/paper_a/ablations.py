@@ -5,7 +5,7 @@ import math
 
 import jswarm
 from experiments.paper_a.setting import IMAGES, PAPER, PROBLEMS, paper_swarm, run_loop, saved, show
-from jswarm.app.figures import new_figure
+from jswarm.plots.figures import new_figure
 
 # Real-valued settings are given here, so that the runs that only change them share a compilation.
 WHOLE = {

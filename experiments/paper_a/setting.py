@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import jswarm
-from jswarm.app.terminal import progress_bar
+from jswarm.cli.terminal import progress_bar
 from jswarm.training.recipe import PRESETS, named_trainer
 
 ROOT = Path(__file__).parents[2]

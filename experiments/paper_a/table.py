@@ -7,7 +7,7 @@ import pandas as pd
 
 import jswarm
 from experiments.paper_a.setting import IMAGES, PAPER, PROBLEMS, run_loop, saved, show
-from jswarm.app.figures import new_figure
+from jswarm.plots.figures import new_figure
 
 TRAINERS = {"SMPSO-CPA": "smpso", "PSO-CPA": "pso", "CPA": "gradient"}
 PRINTED = {

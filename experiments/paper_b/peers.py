@@ -6,8 +6,8 @@ import optax
 from evosax.algorithms import PSO, Open_ES
 
 from experiments.paper_b.runs import WATCH_POINTS, accuracy, compiled, error, watched_part
-from jswarm.core.chunks import map_in_chunks
-from jswarm.models.layout import laid_out
+from jswarm.backend.chunks import map_in_chunks
+from jswarm.backend.layout import laid_out
 from jswarm.models.losses import cross_entropy
 from jswarm.training.rows import Rows
 

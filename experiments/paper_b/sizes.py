@@ -8,7 +8,7 @@ import pandas as pd
 import jswarm
 from experiments.paper_b import table
 from experiments.paper_b.runs import PICTURES, arguments, kept, load
-from jswarm.app.figures import add_legend, open_axes, series_style
+from jswarm.plots.figures import add_legend, open_axes, series_style
 
 SIZES = (2000, 12_000, 36_000, 60_000)
 

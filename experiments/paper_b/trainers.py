@@ -19,7 +19,7 @@ from experiments.paper_b.runs import (
     place,
     summary,
 )
-from jswarm.app.figures import add_legend, open_axes, series_style
+from jswarm.plots.figures import add_legend, open_axes, series_style
 
 
 def pooling_weights(train, test, seed):

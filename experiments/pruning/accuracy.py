@@ -7,7 +7,7 @@ import pandas as pd
 import jswarm
 from experiments.pruning.networks import NETWORKS, accuracy, fine_tuned, trained
 from experiments.pruning.setting import BUDGETS, ROWS, RUNS, SEEDS, TUNED_AT, fashion
-from jswarm.app.figures import new_figure
+from jswarm.plots.figures import new_figure
 from jswarm.pruning.criteria import CRITERIA
 
 KEEP = (0.5, 0.2, 0.1)

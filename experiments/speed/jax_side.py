@@ -298,9 +298,9 @@ def prune_jswarm(width):
 
 def rates(_):
     """What one core does in a second: multiply-adds, sigmoids, random words, and bytes through memory."""
-    from jswarm.core.compiling import ONE_THREAD
+    from jswarm.backend.compiling import ONE_THREAD
+    from jswarm.backend.kernels import fast_sigmoid
     from jswarm.core.keys import fast_key, uniform_pair
-    from jswarm.models.kernels import fast_sigmoid
 
     def rate(work, change, start, repeats):
         loop = jax.jit(lambda x: jax.lax.fori_loop(0, repeats, change, x), compiler_options=ONE_THREAD)

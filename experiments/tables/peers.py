@@ -16,12 +16,12 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from threadpoolctl import threadpool_limits
 
 import jswarm
-from jswarm.app.scoring import score
-from jswarm.app.table_settings import settle
-from jswarm.app.table_training import train_models
 from jswarm.data.encoding import Encoder
 from jswarm.data.problem import pose
 from jswarm.data.tables import open_table
+from jswarm.fitting.scoring import score
+from jswarm.fitting.table_settings import settle
+from jswarm.fitting.table_training import train_models
 
 RUNS = Path(__file__).parents[1] / "runs" / "tables"
 SEEDS = range(10)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.lanes import any_lane, only_where
+from jswarm.core.branching import in_any_run, only_where
 from jswarm.core.struct import Struct
 from jswarm.core.trees import is_traced, require_count
 
@@ -83,7 +83,7 @@ def advance(run: Run, step: Step, stopping: Stopping, until: Any, cost: Callable
         new = _judge(old.replace(state=state, taken=run.taken + 1), record, stopping, cost)
         return only_where(active(run), new, old)
 
-    return jax.lax.while_loop(lambda run: any_lane(active(run)), take_step, run)
+    return jax.lax.while_loop(lambda run: in_any_run(active(run)), take_step, run)
 
 
 def _judge(run: Run, record: Record, stopping: Stopping, cost: Callable[[Any], Any]) -> Run:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.lanes import when
+from jswarm.core.branching import when
 from jswarm.core.struct import Struct
 from jswarm.swarm.state import State
 

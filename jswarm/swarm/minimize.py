@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.compiling import call_compiled, for_steps
+from jswarm.backend.compiling import call_compiled, for_steps
 from jswarm.core.jaxprs import largest_array
 from jswarm.core.keys import fast_key
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts

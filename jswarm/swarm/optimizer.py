@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jswarm.core.branching import when
 from jswarm.core.keys import fast_key
-from jswarm.core.lanes import when
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import require_count
 from jswarm.swarm import asking, restarts

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.core.chunks import map_in_chunks
+from jswarm.backend.chunks import map_in_chunks
 from jswarm.swarm.state import Scores
 
 type Scorer = Callable[[jax.Array], Scores]

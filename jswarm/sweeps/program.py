@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jswarm.core.compiling import SIDE_BY_SIDE
+from jswarm.backend.compiling import SIDE_BY_SIDE
 from jswarm.core.tracing import Traced
 
 # Past this many runs a device is already busy, and a lost call would cost more than it saves.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jswarm.core.chunks import map_in_chunks
+from jswarm.backend.chunks import map_in_chunks
 from jswarm.core.loop import Record
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import require_count

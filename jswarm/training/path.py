@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.compiling import call_compiled, for_steps
-from jswarm.core.lanes import repeat_while, when
+from jswarm.backend.compiling import call_compiled, for_steps
+from jswarm.core.branching import repeat_while, when
 from jswarm.core.loop import Record, Run, Stopping, advance
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Keyed

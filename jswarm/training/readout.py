@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jswarm.backend.layout import laid_out
 from jswarm.core.jaxprs import inline, interpret, trace
 from jswarm.core.loop import Record
 from jswarm.core.trees import is_traced
-from jswarm.models.layout import laid_out
 from jswarm.models.losses import class_targets, cross_entropy
 from jswarm.models.network import Variables
 from jswarm.swarm.optimizer import Optimizer

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.chunks import working_bytes
+from jswarm.backend.chunks import working_bytes
+from jswarm.backend.layout import laid_out
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Keyed
-from jswarm.models.layout import laid_out
 from jswarm.models.losses import row_losses
 from jswarm.models.network import Network, Variables
 from jswarm.swarm.scoring import as_scores

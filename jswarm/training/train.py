@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.compiling import LONG_PASS, call_compiled, for_steps
-from jswarm.core.lanes import when
+from jswarm.backend.compiling import LONG_PASS, call_compiled, for_steps
+from jswarm.core.branching import when
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import require_count

@@ -4,7 +4,7 @@ import pytest
 from scipy import ndimage, signal, special
 
 import jswarm
-from jswarm.models.layout import laid_out
+from jswarm.backend.layout import laid_out
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)

@@ -1,0 +1,1 @@
+"""The `jswarm` command. It parses options and prints, and holds no algorithm."""
