@@ -4,8 +4,10 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -37,6 +39,13 @@ def open_axes(axes: Axes | None = None) -> tuple[Figure, Axes]:
 def literal(text: object) -> str:
     """Text that Matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def spans_decades(values: ArrayLike) -> bool:
+    """Whether a logarithmic scale suits: the values span a factor of 30, and none is below 0 except by rounding."""
+    finite = np.ma.masked_invalid(np.asarray(values, float)).compressed()
+    largest, least_positive = finite.max(initial=0), finite[finite > 0].min(initial=np.inf)
+    return bool(largest > 30 * least_positive and finite.min() > -1e-5 * min(largest, 1))
 
 
 def series_style(index: int) -> dict[str, Any]:

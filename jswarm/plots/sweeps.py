@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from jswarm.plots.figures import add_legend, literal, open_axes, series_style
+from jswarm.plots.figures import add_legend, literal, open_axes, series_style, spans_decades
 from jswarm.sweeps.statistics import (
     Names,
     has_diverged,
@@ -59,10 +59,8 @@ def plot_bands(
         low, median, high = pd.DataFrame(values[:, shown]).quantile([0.25, 0.5, 0.75]).to_numpy()
         (lines[name],) = axes.plot(places, median, **series_style(index))
         axes.fill_between(places, low, high, color=lines[name].get_color(), alpha=0.18, linewidth=0)
-        medians.extend(median[np.isfinite(median)])
-    if log is None:
-        # A loss that reaches exactly 0 leaves by the bottom of the picture.
-        log = bool(medians) and 0 < 30 * min((value for value in medians if value != 0), default=0) < max(medians)
+        medians.extend(median)
+    log = spans_decades(medians) if log is None else log
     axes.set(xlabel=literal(xlabel), ylabel=literal(ylabel), yscale="log" if log else "linear")
     add_legend(axes, lines)
     return figure
@@ -91,12 +89,13 @@ def plot_heatmap(table: pd.DataFrame, value: str, x: str, y: str, *, axes: Axes 
     means = np.full((len(row_labels), len(column_labels)), np.nan)
     means[rows, columns] = summary[value]
     figure, axes = open_axes(axes)
-    finite = means[np.isfinite(means)]
-    wide = finite.size and 0 < 30 * finite.min() < finite.max()
-    image = axes.imshow(means, origin="lower", aspect="auto", cmap="viridis", norm="log" if wide else "linear")
+    wide = spans_decades(means)
+    # A mean of 0 has no logarithm: it takes the lowest colour.
+    colours = means.clip(min=means[means > 0].min()) if wide else means
+    image = axes.imshow(colours, origin="lower", aspect="auto", cmap="viridis", norm="log" if wide else "linear")
     if means.size <= MOST_LABELLED_CELLS:
         for row, column, mean, lost in zip(rows, columns, summary[value], summary["diverged"], strict=True):
-            dark = np.isfinite(mean) and float(image.norm(mean)) < 0.55  # type: ignore[arg-type]
+            dark = np.isfinite(mean) and float(image.norm(colours[row, column])) < 0.55  # type: ignore[arg-type]
             text = f"{mean:.3g}" * bool(np.isfinite(mean)) + "*" * bool(lost)
             axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if dark else "black")
     for axis, labels in ((axes.xaxis, column_labels), (axes.yaxis, row_labels)):
@@ -111,7 +110,7 @@ def plot_heatmap(table: pd.DataFrame, value: str, x: str, y: str, *, axes: Axes 
 def plot_accuracy_against_size(
     table: pd.DataFrame, accuracy: str, size: str, *, by: Names | None = None, axes: Axes | None = None
 ) -> Figure:
-    """Mean accuracy against mean size, with bootstrap intervals, for each setting.
+    """Mean accuracy against mean size, with intervals, for each setting.
 
     A `size` that is itself a setting, or columns that hold an entry for each width, give a line; else a point.
     """
@@ -136,7 +135,7 @@ def plot_accuracy_against_size(
             **series_style(index),
         )
     axes.set(xlabel=literal(size), ylabel=literal(accuracy))
-    if 0 < 30 * table[size].min() < table[size].max():
+    if spans_decades(table[size]) and table[size].min() > 0:
         axes.set_xscale("log")
     elif (table[size] % 1 == 0).all():
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

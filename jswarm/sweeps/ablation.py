@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jswarm.sweeps.comparison import Better, compare, sign_of
+from jswarm.sweeps.comparison import UNCLEAR, Better, compare
 from jswarm.sweeps.settings import expand_grid
+from jswarm.sweeps.statistics import NOTHING, WITHOUT
 from jswarm.sweeps.sweep import sweep
-
-NOTHING = "nothing"
 
 type Parts = Sequence[str] | Mapping[str, Mapping[str, Any]]
 
@@ -25,13 +24,10 @@ class Ablation:
 
     def effects(self, value: str, *, better: Better) -> pd.DataFrame:
         """What removing each part does to `value`, as `compare` reports it: the part helps if removal loses."""
-        effects = compare(self.runs, value, better=better, by="without", baseline=NOTHING, within=self.within)
-        effects = effects.drop(columns="baseline").rename(columns={"method": "without"})
-        harm = np.sign(effects["losses"] - effects["wins"])
-        # The test ranks the differences, so a few large ones can pull the mean the other way: then say nothing.
-        clear = (effects["p_holm"] < 0.05) & ~(sign_of(better) * effects["difference"] * harm < 0)
-        verdicts = np.select([clear & (harm > 0), clear & (harm < 0)], ["helps", "hurts"], "no clear effect")
-        return effects.assign(the_part=verdicts)
+        effects = compare(self.runs, value, better=better, by=WITHOUT, baseline=NOTHING, within=self.within)
+        effects = effects.drop(columns="baseline").rename(columns={"method": WITHOUT, "verdict": "the_part"})
+        effects[WITHOUT] = effects[WITHOUT].str.removeprefix(f"{WITHOUT} ")
+        return effects.replace({"the_part": {"worse": "helps", "better": "hurts", UNCLEAR: "no clear effect"}})
 
 
 def ablate(
@@ -71,6 +67,6 @@ def ablate(
         if shared := [name for name in changes if name in within]:
             raise ValueError(f"the part {part!r} changes {shared[0]}, which has several values in the grid")
     runs = sweep(function, seeds, [whole, *({**whole, **changes} for changes in parts.values())], **options)
-    runs.insert(1, "without", np.repeat([NOTHING, *parts], len(runs) // (len(parts) + 1)))
-    runs.attrs["settings"] = [*within, "without"]
+    runs.insert(1, WITHOUT, np.repeat([NOTHING, *parts], len(runs) // (len(parts) + 1)))
+    runs.attrs["settings"] = [*within, WITHOUT]
     return Ablation(runs, within)

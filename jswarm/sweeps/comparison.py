@@ -22,6 +22,7 @@ from jswarm.sweeps.statistics import (
 )
 
 type Better = Literal["lower", "higher"]
+UNCLEAR, TOO_FEW = "no clear difference", "too few seeds"
 
 
 def holm(p_values: ArrayLike) -> np.ndarray:
@@ -53,12 +54,18 @@ def compare(
         baseline: The method that the others are compared with: its value of `by`, or a dict of its settings. The
             default is to compare every pair.
         within: Columns, such as the data set, for each of whose values there is a comparison of its own.
-        confidence: The coverage of the differences' intervals.
+        confidence: The coverage of the differences' intervals. Verdicts are at the level `1 - confidence`.
 
     Returns:
         A row for each comparison: `method`, `baseline`, the mean `difference` (method minus baseline) with its
-        bootstrap interval, the method's `wins`, `ties` and `losses`, `p`, and `p_holm`, corrected over all rows.
-        A run that diverged loses to any that did not, and is left out of the mean.
+        interval, the method's `wins`, `ties` and `losses`, `p`, `p_holm`, corrected over all rows, and the test's
+        `verdict`: "better", "worse", "no clear difference", or "too few seeds" where even winning every seed would
+        not have been clear. A run that diverged loses to any that did not, and is left out of the mean.
+
+    Example:
+        >>> runs = jswarm.sweep(lambda key, shift: jax.random.uniform(key) + shift, 6, {"shift": [1.0, 0.0]})
+        >>> compare(runs, "value", better="lower")[["method", "wins", "verdict"]].values.tolist()
+        [['shift=0.0', 6, 'better']]
     """
     sign, blocks = sign_of(better), require_columns(table, within)
     methods = _method_columns(table, by, blocks)
@@ -81,7 +88,11 @@ def compare(
         raise ValueError("a comparison needs at least two methods")
     comparisons = pd.DataFrame(rows)
     comparisons.attrs["settings"] = blocks
-    return comparisons.assign(p_holm=holm(comparisons["p"]))
+    direction, adjusted = comparisons.pop("verdict"), holm(comparisons["p"])
+    # Winning all of n seeds has a chance of 2 / 2^n, and nothing is rarer.
+    hopeless = holm(2.0 ** (1 - comparisons[["wins", "ties", "losses"]].sum(axis=1))) >= 1 - confidence
+    verdict = np.select([adjusted < 1 - confidence, hopeless], [direction, TOO_FEW], UNCLEAR)
+    return comparisons.assign(p_holm=adjusted, verdict=verdict)
 
 
 def rank(table: pd.DataFrame, value: str, *, better: Better, by: Names | None = None, over: Names = ()) -> pd.DataFrame:
@@ -98,6 +109,11 @@ def rank(table: pd.DataFrame, value: str, *, better: Better, by: Names | None = 
     Returns:
         `method`, `mean_rank`, and in every row `friedman_p` and Nemenyi's `critical_difference`: mean ranks that
         lie further apart differ at the 5% level. A run that diverged counts as the worst possible.
+
+    Example:
+        >>> runs = jswarm.sweep(lambda key, shift: jax.random.uniform(key) + shift, 6, {"shift": [1.0, 0.0]})
+        >>> rank(runs, "value", better="lower")[["method", "mean_rank"]].values.tolist()
+        [['shift=0.0', 1.0], ['shift=1.0', 2.0]]
     """
     blocks = require_columns(table, over)
     settings, costs = _costs(table, value, sign_of(better), _method_columns(table, by, blocks), blocks)
@@ -170,7 +186,7 @@ def _paired_test(method: np.ndarray, baseline: np.ndarray, sign: int, confidence
     mean, low, high = mean_interval(sign * excess[finite], confidence)
     # One more test row right is the same difference in every pair, but float32 rounds each in its own way.
     mantissa, exponent = np.frexp(np.nan_to_num(excess, posinf=1e300, neginf=-1e300))
-    rounded = np.ldexp(mantissa.round(4), exponent)
+    rounded = np.ldexp(mantissa.round(4), exponent)[excess != 0]
     return {
         "difference": mean,
         "difference_low": low,
@@ -178,5 +194,7 @@ def _paired_test(method: np.ndarray, baseline: np.ndarray, sign: int, confidence
         "wins": int(np.sum(excess < 0)),
         "ties": int(np.sum(excess == 0)),
         "losses": int(np.sum(excess > 0)),
-        "p": stats.wilcoxon(rounded[excess != 0]).pvalue if np.count_nonzero(excess) > 1 else 1.0,
+        "p": stats.wilcoxon(rounded).pvalue if len(rounded) > 1 else 1.0,
+        # The side that the test itself favours, which a few large differences cannot turn as they can the mean.
+        "verdict": "better" if np.sign(rounded) @ stats.rankdata(abs(rounded)) < 0 else "worse",
     }

@@ -1,4 +1,4 @@
-"""Means with bootstrap intervals, over the runs of a sweep's table."""
+"""Means with their intervals, and medians, over the runs of a sweep's table."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,18 +8,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-RESAMPLES = 4000
-# From here on the bootstrap agrees with Student's interval, which costs nothing.
-MANY_RUNS = 2000
+# The column of an ablation that names the part left out, and its value for the whole method.
+WITHOUT, NOTHING = "without", "nothing"
 
 type Names = str | Sequence[str]
 
 
-def mean_interval(values: ArrayLike, confidence: float = 0.95) -> tuple[Any, Any, Any]:
-    """The mean over the first axis, and the ends of its bootstrap interval. Equal values give equal intervals.
+def mean_interval(values: ArrayLike, confidence: float = 0.95, *, test_share: float = 0.0) -> tuple[Any, Any, Any]:
+    """The mean over the first axis, and the ends of its interval. One run has no interval: its ends are NaN.
 
-    Plain percentiles are too narrow for few runs, so they are widened as Student's t widens a normal interval.
-    One run has no interval: its ends are NaN.
+    It is Student's interval, lengthened on the side of a long tail by Willink's correction for skew (2005).
+    Scores on random splits of one table share rows. For those give `test_share`: the variance is then that of
+    Nadeau and Bengio (2003), which does not shrink to nothing as the splits grow in number.
     """
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must lie between 0 and 1, such as 0.95, not {confidence}")
@@ -27,21 +27,26 @@ def mean_interval(values: ArrayLike, confidence: float = 0.95) -> tuple[Any, Any
     count, unknown = len(runs), np.full(runs.shape[1:], np.nan)[()]
     if count < 2:
         return runs[0] if count else unknown, unknown, unknown
-    mean = runs.mean(axis=0)
-    student = special.stdtrit(count - 1, (1 + confidence) / 2)
-    if count >= MANY_RUNS:
-        margin = student * runs.std(axis=0, ddof=1) / np.sqrt(count)
-        return mean, mean - margin, mean + margin
-    tail = special.ndtr(-student * np.sqrt(count / (count - 1)))
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-    low, high = np.quantile(np.tensordot(draws / count, runs - mean, 1), [tail, 1 - tail], axis=0)
-    return mean, mean + low, mean + high
+    mean, deviation = runs.mean(axis=0), runs.std(axis=0, ddof=1)
+    below = above = special.stdtrit(count - 1, (1 + confidence) / 2)
+    if count > 2 and not test_share:
+        cubes = (((runs - mean) / np.where(deviation > 0, deviation, 1)) ** 3).sum(axis=0)
+        lean = cubes * np.sqrt(count) / (6 * (count - 1) * (count - 2))
+        below, above = _reach(below, lean), _reach(above, -lean)
+    error = deviation * np.sqrt(1 / count + test_share / (1 - test_share))
+    return mean, mean - below * error, mean + above * error
+
+
+def _reach(student: float, lean: np.ndarray) -> np.ndarray:
+    # Willink's ((1 + 6a(t - a))^(1/3) - 1) / 2a, in a form that is finite at a = 0.
+    root = np.cbrt(1 + 6 * lean * (student - lean))
+    return np.maximum(student, 3 * (student - lean) / (root**2 + root + 1))
 
 
 def summarize(
     table: pd.DataFrame, values: Names | None = None, *, by: Names | None = None, confidence: float = 0.95
 ) -> pd.DataFrame:
-    """A row for each setting, with the mean of each value and its bootstrap interval over seeds.
+    """A row for each setting, with each value's mean, its interval over seeds, and its median.
 
     Args:
         table: Runs, as `sweep` gives them.
@@ -50,8 +55,14 @@ def summarize(
         confidence: The intervals' coverage.
 
     Returns:
-        The columns `by`, `runs`, `diverged`, and `NAME`, `NAME_low` and `NAME_high` for each value. Runs that
-        diverged are counted there and left out of the means.
+        The columns `by`, `runs`, `diverged`, and `NAME`, `NAME_low`, `NAME_high` and `NAME_median` for each value.
+        Runs that diverged are counted there and left out of the rest.
+
+    Example:
+        >>> import pandas as pd
+        >>> runs = pd.DataFrame({"seed": [0, 1, 2], "method": "a", "loss": [0.0, 0.0, 6.0]})
+        >>> summarize(runs, by="method")[["loss", "loss_median"]].values.tolist()
+        [[2.0, 0.0]]
     """
     settings = setting_columns(table, by)
     names = scalar_values(table, settings) if values is None else scalar_columns(table, values)
@@ -60,9 +71,10 @@ def summarize(
         sound = runs[~has_diverged(runs)]
         row = {**setting, "runs": len(runs), "diverged": len(runs) - len(sound)}
         for name in names:
-            # Runs that share a seed are not independent, so the seed is what is resampled.
+            # Runs that share a seed are not independent, so each seed counts once.
             per_seed = sound[name].astype(float).groupby(sound["seed"]).mean().dropna()
             row[name], row[f"{name}_low"], row[f"{name}_high"] = mean_interval(per_seed, confidence)
+            row[f"{name}_median"] = sound[name].astype(float).median()
         rows.append(row)
     summary = pd.DataFrame(rows)
     summary.attrs["settings"] = settings
@@ -123,5 +135,7 @@ def has_diverged(table: pd.DataFrame) -> np.ndarray:
 def name_setting(setting: dict[str, Any]) -> str:
     """A setting in a few words. Text speaks for itself, and a number needs its name."""
     given = {name: value for name, value in setting.items() if pd.isna(value) is not True}
+    if WITHOUT in given:
+        given[WITHOUT] = "whole method" if given[WITHOUT] == NOTHING else f"{WITHOUT} {given[WITHOUT]}"
     words = [value if isinstance(value, str) else f"{name}={value}" for name, value in given.items()]
     return ", ".join(words) or ", ".join(f"{name}=None" for name in setting)

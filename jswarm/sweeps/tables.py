@@ -45,6 +45,7 @@ def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
 
 def format_cells(frame: pd.DataFrame, digits: int, escape: Callable[[str], str]) -> tuple[list[bool], list[list[str]]]:
     """Whether each column holds numbers, and the text of the header and of each row."""
+    frame = _flatten(frame)
     bounded = [name for name in frame.columns if {f"{name}_low", f"{name}_high"} <= set(frame.columns)]
     ends = {f"{name}_{end}" for name in bounded for end in ("low", "high")}
     numeric, columns = [], []
@@ -61,6 +62,20 @@ def format_cells(frame: pd.DataFrame, digits: int, escape: Callable[[str], str])
             cells = ["" if pd.isna(cell) is True else escape(" ".join(str(cell).split())) for cell in frame[name]]
         columns.append([escape(" ".join(str(name).split())), *cells])
     return numeric, [list(row) for row in zip(*columns, strict=True)]
+
+
+def _flatten(frame: pd.DataFrame) -> pd.DataFrame:
+    """The same table with one row of headings, and with its index as columns unless that only numbers the rows."""
+    frame = pd.DataFrame(frame) if isinstance(frame, pd.Series) else frame
+    if isinstance(frame.columns, pd.MultiIndex):
+        frame = frame.set_axis([" ".join(map(str, parts)).strip() for parts in frame.columns], axis=1)
+    if frame.index.names == [None] and frame.index.dtype.kind in "iu":
+        return frame
+    # Blank headings of unequal lengths stay distinct.
+    names = [" " * place if name is None or name in frame else name for place, name in enumerate(frame.index.names)]
+    flat = frame.reset_index(names=names)
+    flat.attrs["settings"] = [*names, *frame.attrs.get("settings", ())]
+    return flat
 
 
 def format_interval(mean: float, low: float, high: float, digits: int = 3) -> str:

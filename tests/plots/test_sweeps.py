@@ -56,3 +56,14 @@ def test_accuracy_against_a_setting_a_value_or_a_path(table):
 def test_a_column_without_curves_is_refused(table):
     with pytest.raises(ValueError, match="must hold curves"):
         jswarm.plot_convergence(table, "score")
+
+
+def test_an_ablations_curves_say_what_was_left_out(table):
+    table["without"] = np.where(table.method == "other", "halving", "nothing")
+    legend = drawn(jswarm.plot_convergence(table, "curve", by="without")).get_legend()
+    assert [text.get_text() for text in legend.texts] == ["whole method", "without halving"]
+
+
+@pytest.mark.parametrize(("last", "scale"), [(-4e-16, "log"), (0, "log"), (-0.5, "linear")])
+def test_only_a_truly_negative_loss_makes_an_axis_linear(last, scale):
+    assert jswarm.plot_bands({"a": [20, 1e-3, last]}).axes[0].get_yscale() == scale

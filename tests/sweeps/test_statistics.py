@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 import jswarm
+from jswarm.sweeps.ablation import Ablation
 from jswarm.sweeps.comparison import holm
 from jswarm.sweeps.statistics import mean_interval
 
@@ -17,15 +18,28 @@ def runs_of(**losses):
 
 
 def test_the_interval_agrees_with_scipy_for_many_skewed_runs():
-    values = np.random.default_rng(0).exponential(size=300)
+    values = np.random.default_rng(0).exponential(size=3000)
     theirs = stats.bootstrap([values], np.mean, method="percentile", rng=1).confidence_interval
     np.testing.assert_allclose(mean_interval(values), [values.mean(), *theirs], rtol=0.01)
 
 
-@pytest.mark.parametrize("runs", [8, 2500])
+def coverage(samples, truth):
+    _, low, high = mean_interval(samples)
+    return np.mean((low <= truth) & (truth <= high))
+
+
+@pytest.mark.parametrize("runs", [2, 3, 4, 5, 10, 30, 300])
 def test_the_interval_covers_the_true_mean_as_often_as_it_says(runs):
-    _, low, high = mean_interval(np.random.default_rng(0).normal(size=(runs, 1000)))
-    assert 0.93 < np.mean((low < 0) & (high > 0)) < 0.97
+    rng, shape = np.random.default_rng(0), (runs, 8000)
+    assert 0.94 < coverage(rng.normal(size=shape), 0) < 0.975
+    assert (0.93 if runs >= 5 else 0.9) < coverage(rng.exponential(size=shape), 1) < 0.975
+
+
+def test_intervals_by_hand():
+    np.testing.assert_allclose(mean_interval([1, 3]), [2, 2 - 12.706, 2 + 12.706], rtol=1e-4)
+    half = 4.3027 * np.sqrt(1 / 3 + 0.2 / 0.8)
+    np.testing.assert_allclose(mean_interval([1, 2, 3], test_share=0.2), [2, 2 - half, 2 + half], rtol=1e-4)
+    assert mean_interval([4, 4, 4]) == (4, 4, 4)
 
 
 def test_a_summary_counts_diverged_runs_and_leaves_them_out():
@@ -54,6 +68,25 @@ def test_runs_are_paired_by_seed_in_any_row_order():
     assert result.loc["same", ["ties", "p"]].tolist() == [6, 1]
     flipped = jswarm.compare(table, "loss", better="higher", baseline="base").set_index("method")
     assert flipped.loc["good", ["difference", "losses"]].tolist() == [-3.5, 6]
+
+
+def test_a_few_large_losses_do_not_hide_a_clear_effect():
+    table = runs_of(nothing=np.r_[np.zeros(48), 1e3, 1e3], part=np.linspace(1, 2, 50))
+    ablation = Ablation(table.rename(columns={"method": "without"}), [])
+    (row,) = ablation.effects("loss", better="lower").itertuples()
+    assert (row.without, row.losses, row.wins, row.the_part) == ("part", 48, 2, "helps")
+    assert row.difference < 0
+
+
+def test_a_comparison_that_could_never_be_clear_says_so():
+    def verdicts(seeds, **others):
+        table = runs_of(base=np.zeros(seeds), **{name: np.resize(values, seeds) for name, values in others.items()})
+        return jswarm.compare(table, "loss", better="lower", baseline="base").verdict.tolist()
+
+    assert verdicts(5, good=-1) == ["too few seeds"]
+    assert verdicts(6, good=-1) == ["better"]
+    assert verdicts(6, good=-1, bad=1) == ["too few seeds"] * 2
+    assert verdicts(7, good=-1, bad=1, mixed=[1, -1]) == ["better", "worse", "no clear difference"]
 
 
 def test_a_diverged_run_loses():
@@ -110,3 +143,13 @@ def test_tables_join_intervals_and_keep_text_as_text():
     assert row == r"| a\|\<b\> 50% | 0.9931 [0.9928, 0.9935] | 2e-05 |"
     expected = r"a\textbar{}\textless{}b\textgreater{} 50\% & $0.9931\;[0.9928, 0.9935]$ & $2{\times}10^{-5}$ \\"
     assert jswarm.to_latex(frame).splitlines()[2:5] == [r"my\_name & x & p \\", r"\midrule", expected]
+
+
+def test_tables_keep_an_index_that_says_something():
+    table = runs_of(a=[1.0, 3.0], b=[5.0, 7.0])
+    by_method = table.groupby("method")
+    assert jswarm.to_latex(by_method.loss.mean()).splitlines()[2:5:2] == [r"method & loss \\", r"a & $2$ \\"]
+    words = jswarm.to_markdown(by_method[["loss"]].agg(["min", "max"])).replace("|", "").splitlines()
+    assert [words[0].split(), words[3].split()] == [["method", "loss", "min", "loss", "max"], ["b", "5", "7"]]
+    assert "| mean " in jswarm.to_markdown(table.describe())
+    assert jswarm.to_markdown(table[table.loss > 1][["loss"]]).startswith("| loss |\n")
