@@ -16,9 +16,9 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from threadpoolctl import threadpool_limits
 
 import jswarm
-from jswarm.data.encoding import Encoder
-from jswarm.data.problem import pose
-from jswarm.data.tables import open_table
+from jswarm.data.tables.encoding import Encoder
+from jswarm.data.tables.files import open_table
+from jswarm.data.tables.problem import pose
 from jswarm.fitting.scoring import score
 from jswarm.fitting.table_settings import settle
 from jswarm.fitting.table_training import train_models

@@ -13,7 +13,7 @@ from PIL import Image
 from scipy.special import softmax
 
 from jswarm.artifacts import run_folder, storage
-from jswarm.data.image_set import Preparation
+from jswarm.data.images.image_set import Preparation
 from jswarm.models.network import Variables
 from jswarm.models.pdcnn import PDCNN
 

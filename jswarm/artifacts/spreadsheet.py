@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 import pandas as pd
 
-from jswarm.data.cells import is_number
+from jswarm.data.tables.cells import is_number
 
 _FORMULA = re.compile(r"\s*(?:[=@]|[-+]+[^-+])|[\t\r]")
 

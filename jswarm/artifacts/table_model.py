@@ -11,8 +11,8 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from jswarm.artifacts import run_folder, storage
-from jswarm.data.encoding import Encoder, Target
-from jswarm.data.table import Source, Table
+from jswarm.data.tables.encoding import Encoder, Target
+from jswarm.data.tables.table import Source, Table
 from jswarm.models.mlp import MLP
 
 _NETWORK, _SIDECAR = "model.safetensors", "table.json"

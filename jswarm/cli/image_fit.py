@@ -17,9 +17,9 @@ from jswarm.artifacts.checkpoint import Checkpoint
 from jswarm.artifacts.image_model import ImageModel
 from jswarm.cli.fit_options import FitOptions, FitReport, ImageOptions
 from jswarm.cli.terminal import note, progress_bar
-from jswarm.data.image_folder import find_pictures, warn_left_out
-from jswarm.data.image_set import ImageSet, Part
-from jswarm.data.images import IMAGE_SETS, load_images
+from jswarm.data.images.folder import find_pictures, warn_left_out
+from jswarm.data.images.image_set import ImageSet, Part
+from jswarm.data.images.sources import IMAGE_SETS, load_images
 from jswarm.data.splits import split_rows
 from jswarm.pruning.structure import analyse
 from jswarm.training.image_recipe import ImageRecipe, image_recipe, prune_and_tune

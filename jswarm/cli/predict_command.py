@@ -44,7 +44,7 @@ def _predict_tables(run: Path, paths: list[Path], reading: ReadOptions, probabil
 
     from jswarm.artifacts.table_model import TableModel
     from jswarm.cli.terminal import note
-    from jswarm.data.tables import open_table
+    from jswarm.data.tables.files import open_table
 
     model = TableModel.load(run)
     # A new file is taken to be laid out as the training file was.

@@ -14,10 +14,10 @@ from jswarm.artifacts.table_model import TableModel
 from jswarm.cli.fit_options import FitOptions, FitReport, TableOptions
 from jswarm.cli.table_report import describe_problem, describe_result
 from jswarm.cli.terminal import note, progress_bar
-from jswarm.data.problem import Problem, pose
 from jswarm.data.splits import TEST_SHARE
-from jswarm.data.table import Source
-from jswarm.data.tables import open_table
+from jswarm.data.tables.files import open_table
+from jswarm.data.tables.problem import Problem, pose
+from jswarm.data.tables.table import Source
 from jswarm.fitting import scoring
 from jswarm.fitting.table_evaluation import Trial, evaluate, interval
 from jswarm.fitting.table_settings import Settings, default_seeds, settle

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jswarm.data.encoding import listing
-from jswarm.data.problem import Problem
+from jswarm.core.text import listing
+from jswarm.data.tables.problem import Problem
 
 _RARE = 5
 _ROWS_CHECKED = 20_000

@@ -7,10 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-
-def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out so that they cannot steer a terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+from jswarm.core.text import printable
 
 
 def note(message: str) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jswarm.data.tables import read_table
+from jswarm.data.tables.files import read_table
 
 BUILT_IN = {name: Path(__file__).parent / "sets" / f"{name}.csv" for name in ("iris", "wisconsin")}
 

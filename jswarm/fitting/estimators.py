@@ -11,10 +11,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
-from jswarm.data.encoding import Target
-from jswarm.data.problem import Problem
-from jswarm.data.table import Source, Table
-from jswarm.data.tables import position_name
+from jswarm.data.tables.encoding import Target
+from jswarm.data.tables.files import position_name
+from jswarm.data.tables.problem import Problem
+from jswarm.data.tables.table import Source, Table
 from jswarm.fitting.table_settings import settle
 from jswarm.fitting.table_training import train_models
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from jswarm.artifacts.table_model import TableModel
-from jswarm.data.problem import Problem
+from jswarm.data.tables.problem import Problem
 from jswarm.training.outcome import Stage
 
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.25, 20_000

@@ -9,8 +9,8 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from jswarm.data.problem import Problem
 from jswarm.data.splits import TEST_SHARE
+from jswarm.data.tables.problem import Problem
 from jswarm.fitting import scoring
 from jswarm.fitting.table_settings import Settings
 from jswarm.fitting.table_training import Trained, train_models

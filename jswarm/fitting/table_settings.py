@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jswarm.core.trees import require_count
-from jswarm.data.encoding import Encoder
-from jswarm.data.problem import Problem
 from jswarm.data.splits import TEST_SHARE
+from jswarm.data.tables.encoding import Encoder
+from jswarm.data.tables.problem import Problem
 from jswarm.fitting.scoring import choose_metric
 from jswarm.models.mlp import MLP
 from jswarm.training.hybrid import hybrid

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jswarm.artifacts.table_model import TableModel
-from jswarm.data.encoding import Encoder
-from jswarm.data.problem import Problem
+from jswarm.data.tables.encoding import Encoder
+from jswarm.data.tables.problem import Problem
 from jswarm.fitting.scoring import choose_offsets
 from jswarm.fitting.table_choice import choose_by_objective, choose_by_validation, draw_validation
 from jswarm.fitting.table_settings import SWARMS, Program, Settings, padded_size

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jswarm.cli.terminal import printable
+from jswarm.core.text import printable
 from jswarm.fitting.scoring import confusion
 from jswarm.plots.figures import COLOURS, literal, new_figure, open_axes
 from jswarm.plots.sweeps import plot_bands

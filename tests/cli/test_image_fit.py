@@ -11,7 +11,7 @@ from PIL import Image
 import jswarm
 from jswarm.artifacts.checkpoint import Checkpoint
 from jswarm.cli.main import run
-from jswarm.data.image_set import Preparation
+from jswarm.data.images.image_set import Preparation
 
 LABELS = ["-1", "=1+1 $x^$"]
 RANDOM = np.random.default_rng(0)

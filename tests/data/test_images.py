@@ -13,8 +13,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 import jswarm
-from jswarm.data import mnist
-from jswarm.data.image_set import Preparation
+from jswarm.data.images import mnist
+from jswarm.data.images.image_set import Preparation
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(0, 256, (6, 28, 28), np.uint8)

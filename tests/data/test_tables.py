@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import jswarm
-from jswarm.data.encoding import Encoder
-from jswarm.data.problem import pose
-from jswarm.data.table import Table
-from jswarm.data.tables import open_table
+from jswarm.data.tables.encoding import Encoder
+from jswarm.data.tables.files import open_table
+from jswarm.data.tables.problem import pose
+from jswarm.data.tables.table import Table
 
 CLEAN = "größe,weight,kind\n1.5,1200,a b\n2.25,,c\n-0.5,34000.5,a b\n4,7,c\n"
 EXPECTED = {"größe": [1.5, 2.25, -0.5, 4], "weight": [1200, np.nan, 34000.5, 7], "kind": ["a b", "c", "a b", "c"]}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from statistics import median_high
 
-from jswarm.data.cells import MISSING_NUMBER, is_number
+from jswarm.data.tables.cells import MISSING_NUMBER, is_number
 
 type Row = list[str]
 

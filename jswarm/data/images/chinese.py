@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jswarm.data.image_set import RESAMPLING, ImageSet, Part, Preparation, empty_images
+from jswarm.data.images.image_set import RESAMPLING, ImageSet, Part, Preparation, empty_images
 
 _SIDE = 28
 _ARCHIVE = "chinese_mnist_jpg.tar.gz"

@@ -11,7 +11,7 @@ import numpy as np
 import platformdirs
 
 from jswarm.data.download import download
-from jswarm.data.image_set import ImageSet, Part, Preparation
+from jswarm.data.images.image_set import ImageSet, Part, Preparation
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 _SIDE = 28

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from jswarm.data.table import Table
+from jswarm.core.text import listing
+from jswarm.data.tables.table import Table
 
 MOST_CATEGORIES = 100
 # Far beyond any real input, and small enough that sums in float32 stay finite.
@@ -145,9 +146,3 @@ class Target:
         if self.labels is not None:
             return y.astype(np.int32)
         return ((y - self.mean) / self.scale).astype(np.float32)[:, None]
-
-
-def listing(names: list[str], most: int = 8) -> str:
-    """Names for a message, cut short if there are many."""
-    shown = ", ".join(repr(name[:40]) for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jswarm.data.image_set import ImageSet, Part, common_preparation, empty_images
+from jswarm.data.images.image_set import ImageSet, Part, common_preparation, empty_images
 
 # `name`, `name/config` or `name:1.2.3`. A namespace would make TFDS fetch and run a stranger's code.
 _NAME = re.compile(r"([a-z]\w*)(/[\w.-]+)?(:[\d.*]+)?", re.ASCII)

@@ -6,7 +6,15 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from jswarm.data.image_set import SUFFIXES, ImageSet, Part, Preparation, common_preparation, empty_images, open_picture
+from jswarm.data.images.image_set import (
+    SUFFIXES,
+    ImageSet,
+    Part,
+    Preparation,
+    common_preparation,
+    empty_images,
+    open_picture,
+)
 
 # In order of preference as the test part.
 _HELD_OUT = ("test", "testing", "val", "valid", "validation")

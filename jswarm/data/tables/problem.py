@@ -9,11 +9,12 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jswarm.data.cells import shared_unit
-from jswarm.data.encoding import MOST_CATEGORIES, Columns, Target, listing, take_rows
+from jswarm.core.text import listing
 from jswarm.data.splits import split_rows
-from jswarm.data.table import Table
-from jswarm.data.tables import position_name
+from jswarm.data.tables.cells import shared_unit
+from jswarm.data.tables.encoding import MOST_CATEGORIES, Columns, Target, take_rows
+from jswarm.data.tables.files import position_name
+from jswarm.data.tables.table import Table
 
 TASKS = ("classification", "regression")
 MOST_CLASSES = 1000

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import platformdirs
 
-from jswarm.data import chinese, mnist
-from jswarm.data.image_folder import load_folder
-from jswarm.data.image_set import ImageSet
-from jswarm.data.tfds import load_tfds
+from jswarm.data.images import chinese, mnist
+from jswarm.data.images.folder import load_folder
+from jswarm.data.images.image_set import ImageSet
+from jswarm.data.images.tfds import load_tfds
 
 IMAGE_SETS = (*mnist.SOURCES, "chinese-mnist", "hcl2000")
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from jswarm.data import cells
+from jswarm.data.tables import cells
 
 # Squares of larger numbers overflow when a spread is computed.
 _LARGEST = 1e150

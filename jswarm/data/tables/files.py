@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from jswarm.data import layout
-from jswarm.data.cells import DECIMAL_MARKS, MISSING_NUMBER, is_number, to_text
-from jswarm.data.layout import Row
-from jswarm.data.table import Table
+from jswarm.data.tables import layout
+from jswarm.data.tables.cells import DECIMAL_MARKS, MISSING_NUMBER, is_number, to_text
+from jswarm.data.tables.layout import Row
+from jswarm.data.tables.table import Table
 
 MOST_COLUMNS = 10_000
 _SAMPLE_ROWS = 300
