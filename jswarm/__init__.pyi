@@ -6,6 +6,7 @@ from .artifacts.image_model import ImageModel as ImageModel
 from .artifacts.storage import load as load
 from .artifacts.storage import save as save
 from .artifacts.table_model import TableModel as TableModel
+from .backend.device import portable as portable
 from .data.builtin import load_dataset as load_dataset
 from .data.images import load_images as load_images
 from .data.splits import split as split
@@ -14,6 +15,7 @@ from .fitting.estimators import SwarmClassifier as SwarmClassifier
 from .fitting.estimators import SwarmRegressor as SwarmRegressor
 from .models.augment import Jitter as Jitter
 from .models.mlp import MLP as MLP
+from .models.network import Trained as Trained
 from .models.pdcnn import PDCNN as PDCNN
 from .plots.pruning import plot_correlations as plot_correlations
 from .plots.pruning import plot_pruning_curve as plot_pruning_curve

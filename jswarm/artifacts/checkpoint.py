@@ -102,14 +102,14 @@ def _kind(array: jax.Array) -> tuple[Any, ...]:
 def _identify(value: Any, name: str) -> dict[str, str]:
     """A short description of each part of a job. A traced program can only be compared under one version of JAX."""
     if isinstance(value, Traced):
-        return {f"{name}@{jax.__version__}": value.digest} | _identify(value.constants, f"{name}.data")
+        return {f"{name}@@{jax.__version__}": value.digest} | _identify(value.constants, f"{name}.data")
     if isinstance(value, Struct):
         parts = [_identify(field, f"{name}.{key}") for key, field in vars(value).items() if key not in _INCIDENTAL]
         return {name: type(value).__name__} | {key: text for part in parts for key, text in part.items()}
     if isinstance(value, Keyed):
-        return {} if value.digest is None else {f"{name}@{jax.__version__}": value.digest}
+        return {}
     if isinstance(value, Network):
-        return {name: _ADDRESS.sub("", repr((value.model, value.train_kwargs, value.eval_kwargs)))}
+        return {}
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(value):
         if callable(leaf) or isinstance(leaf, str):

@@ -5,16 +5,13 @@ from typing import Any
 
 import jax
 
+from jswarm.backend.device import on_cpu, tuned_for_cpu  # noqa: F401
 from jswarm.core.jaxprs import has_convolution, largest_array, trace
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def working_bytes() -> int:
     """How large an intermediate array should get: it fits a CPU's cache, or fills an accelerator."""
-    return 2**19 if on_cpu() else 2**29
+    return 2**19 if tuned_for_cpu() else 2**29
 
 
 def map_in_chunks(function: Callable[[Any], Any], stacked: Any, chunk: int | None = None) -> Any:
@@ -39,6 +36,6 @@ def _most_at_once(function: Callable[[Any], Any], stacked: Any) -> int:
     rows = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), stacked)
     jaxpr, _ = trace(jax.vmap(function), rows)
     # On a CPU, vmap turns a convolution into a grouped one, which is slower than a loop.
-    if on_cpu() and has_convolution(jaxpr):
+    if tuned_for_cpu() and has_convolution(jaxpr):
         return 1
     return max(1, working_bytes() * width // largest_array(jaxpr, multiple_of=width))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jswarm.backend.chunks import on_cpu
+from jswarm.backend.device import tuned_for_cpu
 from jswarm.core.trees import is_traced
 
 # XLA shares even a loop of a few microseconds among its threads, and the hand-over then costs more than the loop.
@@ -27,7 +27,7 @@ def call_compiled[T](function: Callable[..., T], *args: Any, options: dict[str, 
     """`jit(function)(*args)`, with these compiler options on a CPU."""
     # Only the outermost jit can take options. Under another, even an operation on a constant is traced.
     outermost = not is_traced(args, jax.numpy.negative(0))
-    return _jitted(function, tuple(options.items()) if outermost and on_cpu() else ())(*args)
+    return _jitted(function, tuple(options.items()) if outermost and tuned_for_cpu() else ())(*args)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.backend.chunks import on_cpu
+from jswarm.backend.device import tuned_for_cpu
 from jswarm.backend.kernels import WIDE_FLOATS, fast_sigmoid, small_product
 from jswarm.backend.windows import canonical_convolution, is_plain_convolution, pooled, rows_last_convolution
 from jswarm.core.jaxprs import bind, interpret, trace
@@ -42,7 +42,7 @@ class _Flipped(NamedTuple):
 
 def laid_out(function: Callable[..., Any], rows: int) -> Callable[..., Any]:
     """`function` with the same values, to within rounding. `rows` is the size of the batch that it works on."""
-    if not on_cpu():
+    if not tuned_for_cpu():
         return function
 
     def rule(equation: Any, *inputs: Any) -> list[Any]:

@@ -16,10 +16,12 @@ class Struct:
     """Subclasses are frozen, keyword-only dataclasses and pytrees.
 
     A field is static if it is declared so, or while it holds text, a flag or a plain function. One field can
-    therefore take a number (traced) or a name (static). `__post_init__` runs on construction only, so it may
-    validate: JAX also rebuilds pytrees around tracers and placeholders.
+    therefore take a number (traced) or a name (static). `__post_init__` runs on construction and on `replace`
+    only, so it may validate: JAX also rebuilds pytrees around tracers and placeholders.
     """
 
+    # What a checkpoint calls this kind of optimiser or trainer, whatever the class is named.
+    stored_as: ClassVar[str] = ""
     _declared_static: ClassVar[dict[str, bool]]
 
     def __init_subclass__(cls) -> None:
@@ -32,7 +34,12 @@ class Struct:
         """A copy with some fields changed."""
         if unknown := changes.keys() - self._declared_static.keys():
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
-        return self._assemble({**self.__dict__, **changes})
+        changed = self._assemble({**self.__dict__, **changes})
+        changed.__post_init__()
+        return changed
+
+    def __post_init__(self) -> None:
+        pass
 
     @classmethod
     def _assemble(cls, values: dict[str, Any]) -> Self:
@@ -50,7 +57,7 @@ def _flatten(struct: Struct) -> tuple[list[Any], Any]:
     names, children, statics = [], [], []
     for name, declared in struct._declared_static.items():
         value = struct.__dict__[name]
-        is_function = callable(value) and not isinstance(value, Struct | jax.tree_util.Partial)
+        is_function = callable(value) and jax.tree_util.all_leaves([value])
         if declared or is_function or isinstance(value, str | bool):
             statics.append((name, value))
         else:

@@ -47,3 +47,5 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
         raise ValueError(f"{name} sets the size of arrays, so it cannot be traced: pass a Python int")
     if not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if value >= 2**31:
+        raise ValueError(f"{name} must be below 2**31, as counts are 32-bit integers, not {value:,}")
