@@ -19,17 +19,17 @@ def sweep(
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
 ) -> None:
     """Run a study of seeds and settings. Run it again to resume."""
-    from jswarm.cli.study_report import check_folder, tabulate, write_report
-    from jswarm.fitting.study import read_study
-    from jswarm.sweeps import ablation, tables
-    from jswarm.sweeps.sweep import sweep as run_sweep
+    from jswarm.cli.study_report import check_folder, write_report
+    from jswarm.fitting.study import load_function, read_study
+    from jswarm.fitting.study_tables import tabulate
+    from jswarm.fitting.study_training import prepare_training
+    from jswarm.sweeps.tables import to_markdown
 
     plan = read_study(study)
-    function, report = plan.function, plan.report
-    if function is None:
-        from jswarm.fitting.study_training import DEFAULT_REPORT, prepare_training
-
-        function, report = prepare_training(plan, study.parent), {**DEFAULT_REPORT, **report}
+    if plan.function:
+        function, report = load_function(plan, study.parent), plan.report
+    else:
+        function, report = prepare_training(plan, study.parent, note)
     folder = str(study.with_suffix("")) if out is None else out
     check_folder(folder)
 
@@ -42,16 +42,12 @@ def sweep(
                 bars.append(stack.enter_context(progress_bar("Running", total)))
             bars[0](done)
 
-        options = {**plan.options, "out": folder, "scheduler": scheduler, "progress": show}
-        ablated = ablation.ablate(function, plan.parts, plan.seeds, plan.grids[0], **options) if plan.parts else None
-        runs = ablated.runs if ablated else run_sweep(function, plan.seeds, plan.grids, **options)
+        runs = plan.run(function, out=folder, scheduler=scheduler, progress=show)
 
-    found = tabulate(runs, report, ablated)
+    found = tabulate(runs, report)
     for name, table in found.items():
-        heading = name.capitalize() + (
-            "" if name == "summary" else f": {report['value']}, {report['better']} is better"
-        )
-        print(printable(heading), "", *map(printable, tables.to_markdown(table).splitlines()), "", sep="\n")
+        heading = name.capitalize() + ("" if name == "summary" else f": {report.value}, {report.better} is better")
+        print(printable(heading), "", *map(printable, to_markdown(table).splitlines()), "", sep="\n")
     sys.stdout.flush()
     write_report(folder, runs, found, report)
     note(f"Runs, tables and pictures are in {folder}")

@@ -1,4 +1,4 @@
-"""A study file: read, and checked before any work."""
+"""A study file: read, checked before any work, and run."""
 
 import difflib
 import inspect
@@ -7,115 +7,98 @@ import runpy
 import sys
 import tomllib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jswarm.sweeps.comparison import sign_of
+import pandas as pd
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-_KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
-    "function": (str, 'text such as "experiment.py:run"'),
-    "seeds": ((int, list), "a count or a list"),
-    "static": (list, "a list of names"),
-    "traced": (list, "a list of names"),
-    "width": (int, "a whole number"),
-    "grid": (dict, "a section, [grid]"),
-    "methods": (list, "written as [[methods]], once for each method"),
-    "ablation": (dict, "a section, [ablation]"),
-    "report": (dict, "a section, [report]"),
-}
-_REPORT_KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
-    "value": (str, "a column's name"),
-    "better": (str, '"lower" or "higher"'),
-    "baseline": ((str, int, float, dict), "a method's value or settings"),
-    "within": ((str, list), "a setting's name, or a list of them"),
-}
+from jswarm.sweeps.ablation import ablate
+from jswarm.sweeps.comparison import Better
+from jswarm.sweeps.settings import expand_grid
+from jswarm.sweeps.sweep import sweep
 
 
-@dataclass(frozen=True)
-class Study:
-    """`grids` has a grid for each method. `function` is None for the built-in one, which trains a network."""
+class StudyReport(BaseModel):
+    """The section `[report]`: what to compare."""
 
-    function: Callable[..., Any] | None
-    seeds: Any
-    grids: list[dict[str, Any]]
-    parts: dict[str, dict[str, Any]]
-    report: dict[str, Any]
-    options: dict[str, Any] = field(default_factory=dict)
+    model_config = ConfigDict(extra="forbid", strict=True)
+    value: str | None = Field(default=None, description="a column's name")
+    better: Better = Field(default="lower", description="'lower' or 'higher'")
+    baseline: str | int | float | dict | None = Field(default=None, description="a method's value or settings")
+    within: str | list[str] = Field(default=[], description="a setting's name, or a list of them")
+
+    @property
+    def blocks(self) -> list[str]:
+        return [self.within] if isinstance(self.within, str) else self.within
+
+
+class Study(BaseModel):
+    """The keys of a study file. Each description ends the sentence "It must be ..."."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+    function: str | None = Field(default=None, description='text such as "experiment.py:run"')
+    seeds: int | list[int] = Field(default=10, description="a count or a list")
+    static: list[str] = Field(default=[], description="a list of names")
+    traced: list[str] = Field(default=[], description="a list of names")
+    width: int | None = Field(default=None, description="a whole number")
+    grid: dict[str, Any] = Field(default={}, description="a section, [grid]")
+    methods: list[dict[str, Any]] = Field(default=[], description="written as [[methods]], once for each method")
+    ablation: dict[str, dict[str, Any]] = Field(default={}, description='a section of "part" = { setting = off }')
+    report: StudyReport = Field(default=StudyReport(), description="a section, [report]")
+
+    @property
+    def grids(self) -> list[dict[str, Any]]:
+        """A grid for each method, and then for each part of an ablation."""
+        whole = [self.grid | method for method in self.methods or [{}]]
+        return [_freeze(grid) for grid in (*whole, *(whole[0] | off for off in self.ablation.values()))]
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        return [{name: item.value for name, item in setting.items()} for setting in expand_grid(self.grids)]
+
+    def run(self, function: Callable[..., Any], **options: Any) -> pd.DataFrame:
+        """The table of the study's runs. `options` are those of `sweep`."""
+        options |= {"static": self.static, "traced": self.traced, "width": self.width}
+        if self.ablation:
+            return ablate(function, _freeze(self.ablation), self.seeds, self.grids[0], **options).runs
+        return sweep(function, self.seeds, self.grids, **options)
 
 
 def read_study(path: Path) -> Study:
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        study = Study.model_validate(content)
+    except ValidationError as error:
+        raise ValueError(_explain(error.errors()[0])) from None
     except ValueError as error:
         raise ValueError(f"{path} is not a TOML file in UTF-8: {error}") from error
     if not content:
         raise ValueError(f"{path} is empty; a study needs at least a [grid] of settings")
-    _check_section(content, _KEYS, "a study")
-    report = content.get("report", {})
-    _check_section(report, _REPORT_KEYS, "[report]")
-    if ("value" in report) != ("better" in report):
+    if len({"value", "better"} & study.report.model_fields_set) == 1:
         raise ValueError('[report] needs both a value to compare and better = "lower" or "higher"')
-    sign_of(report.get("better", "lower"))
-
-    methods, parts = content.get("methods") or [{}], content.get("ablation", {})
-    if not all(isinstance(method, dict) for method in methods):
-        raise ValueError(f"methods must be {_KEYS['methods'][1]}")
-    if not all(isinstance(changes, dict) for changes in parts.values()):
-        raise ValueError('each part in [ablation] needs the settings that switch it off: "name" = { setting = value }')
-    if parts and len(methods) > 1:
+    if study.ablation and len(study.methods) > 1:
         raise ValueError("an [ablation] takes one method apart, so it cannot go with several [[methods]]")
-    grids = [_freeze({**content.get("grid", {}), **method}) for method in methods]
-    parts = {name: _freeze(changes) for name, changes in parts.items()}
-    names = [name for grid in (*grids, *parts.values()) for name in grid]
-
-    function = _load_function(content["function"], path.parent) if "function" in content else None
-    if function is not None:
-        parameters = list(inspect.signature(function).parameters.values())[1:]
-        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
-            refuse_unknown(names, [parameter.name for parameter in parameters], content["function"])
-        if parts and "value" not in report:
-            raise ValueError("an [ablation] of your own function needs a value and better in [report]")
-    within = report.get("within", [])
-    refuse_unknown([within] if isinstance(within, str) else within, names, "the grid")
-    options: dict[str, Any] = {name: content[name] for name in ("static", "traced", "width") if name in content}
-    return Study(function, content.get("seeds", 10), grids, parts, report, options)
+    if study.ablation and study.function and not study.report.value:
+        raise ValueError("an [ablation] of your own function needs a value and better in [report]")
+    refuse_unknown(study.report.blocks, [name for grid in study.grids for name in grid], "the grid")
+    return study
 
 
-def refuse_unknown(names: Collection[Any], valid: Collection[str], owner: str) -> None:
-    """Refuse the first name that is not valid, and offer the nearest that is."""
-    for name in names:
-        if name not in valid:
-            if name in _KEYS and owner != "a study":
-                raise ValueError(f"{name!r} belongs at the top of the study, above the first [section]")
-            nearest = difflib.get_close_matches(str(name).lower(), valid, n=1, cutoff=0.5)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(valid) or 'none'}"
-            raise ValueError(f"{owner} has no {name!r}; {advice}")
+def load_function(study: Study, folder: Path) -> Callable[..., Any]:
+    """The study's own function, once it is known to take the study's settings."""
+    function = load_named(str(study.function), folder)
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+        for grid in study.grids:
+            refuse_unknown(grid, [parameter.name for parameter in parameters], str(study.function))
+    return function
 
 
-def _check_section(section: Mapping[str, Any], keys: Mapping[str, tuple[Any, str]], owner: str) -> None:
-    refuse_unknown(section, keys, owner)
-    for name, value in section.items():
-        kind, description = keys[name]
-        if not isinstance(value, kind):
-            raise ValueError(f"{name} must be {description}, not {value!r}")
-
-
-def _freeze(grid: Mapping[str, Any]) -> dict[str, Any]:
-    """Make the lists within a setting's values into tuples, which models can hash."""
-
-    def freeze(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: freeze(item) for name, item in value.items()}
-        return tuple(map(freeze, value)) if isinstance(value, list) else value
-
-    return freeze(dict(grid))
-
-
-def _load_function(reference: str, folder: Path) -> Callable[..., Any]:
+def load_named(reference: str, folder: Path) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     if not source or not name:
-        raise ValueError(f'function must be written "file.py:name" or "package.module:name", not {reference!r}')
+        raise ValueError(f'a function must be written "file.py:name" or "package.module:name", not {reference!r}')
     # As for a script, its neighbours can be imported.
     sys.path.insert(0, str((folder / source).parent.resolve()))
     if source.endswith(".py"):
@@ -128,3 +111,30 @@ def _load_function(reference: str, folder: Path) -> Callable[..., Any]:
             raise ValueError(f"cannot import {source}: {error}") from error
     refuse_unknown([name], [key for key, value in contents.items() if callable(value)], source)
     return contents[name]
+
+
+def refuse_unknown(names: Collection[Any], valid: Collection[str], owner: str) -> None:
+    """Refuse the first name that is not valid, and offer the nearest that is."""
+    for name in names:
+        if name not in valid:
+            if name in Study.model_fields:
+                raise ValueError(f"{name!r} belongs at the top of the study, above the first [section]")
+            nearest = difflib.get_close_matches(str(name).lower(), valid, n=1, cutoff=0.5)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(valid) or 'none'}"
+            raise ValueError(f"{owner} has no {name!r}; {advice}")
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    name, *inner = error["loc"]
+    owner, fields = "a study", Study.model_fields
+    if name == "report" and inner:
+        name, owner, fields = inner[0], "[report]", StudyReport.model_fields
+    refuse_unknown([name], fields, owner)
+    return f"{name} must be {fields[name].description}, not {error['input']!r}"
+
+
+def _freeze(value: Any) -> Any:
+    """Makes lists into tuples, which models can hash."""
+    if isinstance(value, dict):
+        return {name: _freeze(item) for name, item in value.items()}
+    return tuple(map(_freeze, value)) if isinstance(value, list) else value

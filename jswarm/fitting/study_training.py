@@ -13,17 +13,13 @@ import optax
 import pandas as pd
 
 import jswarm
-from jswarm.cli.terminal import note
 from jswarm.data.builtin import BUILT_IN
 from jswarm.data.encoding import Encoder
 from jswarm.data.problem import pose
 from jswarm.data.tables import open_table
-from jswarm.fitting.study import Study, refuse_unknown
+from jswarm.fitting.study import Study, StudyReport, refuse_unknown
 from jswarm.swarm.mutations import Mutations
-from jswarm.sweeps.settings import expand_grid
 from jswarm.training.recipe import PRESETS, Recipe, named_trainer
-
-DEFAULT_REPORT = {"value": "score", "better": "higher", "within": ["data", "target", "task"]}
 
 _SWARMS = ("pso", "smpso", "clpso", "cso")
 _GRADIENTS = {"adam": optax.adam, "sgd": optax.sgd}
@@ -36,17 +32,16 @@ _COMMON = (*_DATA, "trainer", "hidden", "activation", "prune")
 _TEXT = (*_DATA, "trainer", "activation", "loss", "walls", "neighbourhood", "toward", "prune", "criterion", "pick")
 
 
-def prepare_training(study: Study, folder: Path) -> Callable[..., dict[str, Any]]:
-    """Check the study's settings and read its data, whose paths are relative to `folder`."""
+def prepare_training(study: Study, folder: Path, note: Callable[[str], None]) -> tuple[Callable[..., Any], StudyReport]:
+    """The study's function and report. It checks the settings and reads the data, at paths relative to `folder`."""
     sets = {}
-    for grid in (*study.grids, *({**study.grids[0], **changes} for changes in study.parts.values())):
-        for setting in expand_grid(grid):
-            values = {name: item.value for name, item in setting.items()}
-            _check(values)
-            if (source := _source(values)) not in sets:
-                sets[source] = _read(folder, *source)
+    for settings in study.settings:
+        _check(settings)
+        if (source := _source(settings)) not in sets:
+            sets[source] = _read(folder, note, *source)
+    report = {"value": "score", "better": "higher", "within": list(_DATA)} | study.report.model_dump(exclude_unset=True)
     # The arrays travel with the function, so a Dask worker needs no copy of the files.
-    return functools.partial(_run, sets)
+    return functools.partial(_run, sets), StudyReport.model_validate(report)
 
 
 def _source(settings: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -92,7 +87,9 @@ def _check(settings: Mapping[str, Any]) -> None:
         raise ValueError('a study needs data = "iris", "wisconsin" or a table\'s path in its [grid], or a function')
 
 
-def _read(folder: Path, data: str, target: str | None, task: str | None) -> tuple[np.ndarray, np.ndarray]:
+def _read(
+    folder: Path, note: Callable[[str], None], data: str, target: str | None, task: str | None
+) -> tuple[np.ndarray, np.ndarray]:
     if data in BUILT_IN:
         if target or task:
             raise ValueError(f"{data} is built in, and takes no target or task")

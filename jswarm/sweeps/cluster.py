@@ -9,8 +9,8 @@ import jax
 from distributed import Client
 
 from jswarm.core.tracing import Traced
-from jswarm.sweeps.engine import Job, Submit
-from jswarm.sweeps.program import Chunk, Program, take_rows
+from jswarm.sweeps.engine import Submit, Workload
+from jswarm.sweeps.program import CompiledRun, Finished, take_rows
 
 _LOADING = threading.Lock()
 
@@ -27,11 +27,11 @@ class Cluster:
         # A batch system may not have granted any worker yet.
         return max(1, sum(self._client.nthreads().values()))
 
-    def open(self, job: Job) -> tuple[Submit, int]:
+    def open(self, workload: Workload) -> tuple[Submit, int]:
         # The result of a task, unlike scattered data, is made again if the workers that hold it die.
-        recipe = self._client.submit(bytes, _pack(job), pure=False)
+        recipe = self._client.submit(bytes, _pack(workload), pure=False)
         # Only a worker knows its hardware. Its choice then holds for all, so that every worker rounds alike.
-        width, batch = self._client.submit(_measure, recipe, job.width, pure=False).result()
+        width, batch = self._client.submit(_measure, recipe, workload.width, pure=False).result()
         return functools.partial(self._executor.submit, _run, recipe, width), batch
 
     def close(self) -> None:
@@ -40,14 +40,16 @@ class Cluster:
             self._client.close()
 
 
-def _pack(job: Job) -> bytes:
-    """A job as Dask sends any function, with the settings of JAX that change what tracing it gives."""
+def _pack(workload: Workload) -> bytes:
+    """A workload as Dask sends any function, with the settings of JAX that change what tracing it gives."""
     settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision, jax.config.jax_default_prng_impl
-    return cloudpickle.dumps((job.function, job.inputs, job.traced.digest, jax.default_backend(), *settings))
+    return cloudpickle.dumps(
+        (workload.function, workload.inputs, workload.traced.digest, jax.default_backend(), *settings)
+    )
 
 
 @functools.lru_cache(maxsize=16)
-def _unpack(recipe: bytes, width: int | None) -> Program:
+def _unpack(recipe: bytes, width: int | None) -> CompiledRun:
     function, inputs, digest, backend, x64, precision, generator = cloudpickle.loads(recipe)
     with jax.enable_x64(x64), jax.default_matmul_precision(precision), jax.default_prng_impl(generator):
         traced = Traced.of(function, take_rows(inputs, 0))
@@ -56,10 +58,10 @@ def _unpack(recipe: bytes, width: int | None) -> Program:
             raise ValueError(
                 "a Dask worker has other code or other versions than this process: install the same on both"
             )
-        return Program(traced, inputs, width, jax.local_devices())
+        return CompiledRun(traced, inputs, width, jax.local_devices())
 
 
-def _load(recipe: bytes, width: int | None) -> Program:
+def _load(recipe: bytes, width: int | None) -> CompiledRun:
     with _LOADING:
         return _unpack(recipe, width)
 
@@ -69,5 +71,5 @@ def _measure(recipe: bytes, width: int | None) -> tuple[int, int]:
     return program.width, program.batch
 
 
-def _run(recipe: bytes, width: int, rows: Any) -> Chunk:
+def _run(recipe: bytes, width: int, rows: Any) -> Finished:
     return _load(recipe, width).run(rows)

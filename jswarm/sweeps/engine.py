@@ -16,7 +16,8 @@ import numpy as np
 from jswarm.core.keys import is_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
-from jswarm.sweeps.program import Chunk, Program, count_rows, join_rows, take_rows
+from jswarm.core.trees import require_count
+from jswarm.sweeps.program import CompiledRun, Finished, count_rows, join_rows, take_rows
 
 # A chunk is the work that a kill can lose. It grows with the sweep, so that a long one leaves few files.
 CHUNK_SECONDS = 0.5
@@ -24,11 +25,11 @@ CHUNK_SHARE_OF_ELAPSED = 0.01
 LONGEST_CHUNK_SECONDS = 60.0
 
 type Progress = Callable[[int, int], None]
-type Submit = Callable[[Any], Future[Chunk]]
+type Submit = Callable[[Any], Future[Finished]]
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class Workload:
     """Runs that share one compilation: `function` of each row of `inputs`, which are NumPy arrays."""
 
     function: Callable[[Any], Any]
@@ -36,15 +37,18 @@ class Job:
     inputs: Any
     width: int | None
 
+    def __post_init__(self) -> None:
+        require_count("width", 1 if self.width is None else self.width)
 
-class Workers(Protocol):
+
+class Dispatcher(Protocol):
     """Where chunks run."""
 
     def slots(self) -> int:
         """How many chunks can run at once, now."""
 
-    def open(self, job: Job) -> tuple[Submit, int]:
-        """A function that starts a chunk of the job's rows, and the number of rows in one compiled call."""
+    def open(self, workload: Workload) -> tuple[Submit, int]:
+        """A function that starts a chunk of the workload's rows, and the number of rows in one compiled call."""
 
     def close(self) -> None:
         """Drop the chunks that have not started."""
@@ -59,7 +63,7 @@ def count_cores() -> int:
 class Threads:
     """This host: a thread for each core of a CPU, or one thread that drives all the accelerators."""
 
-    def __init__(self, devices: Sequence[Any] | None) -> None:
+    def __init__(self, devices: Sequence[jax.Device] | None) -> None:
         self._devices = jax.local_devices() if devices is None else list(devices)
         if not self._devices:
             raise ValueError("devices is empty")
@@ -69,15 +73,15 @@ class Threads:
     def slots(self) -> int:
         return self._threads
 
-    def open(self, job: Job) -> tuple[Submit, int]:
-        program = Program(job.traced, job.inputs, job.width, self._devices)
+    def open(self, workload: Workload) -> tuple[Submit, int]:
+        program = CompiledRun(workload.traced, workload.inputs, workload.width, self._devices)
         return lambda rows: self._pool.submit(program.run, rows), program.batch
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-def open_workers(devices: Sequence[Any] | None, scheduler: Any) -> Workers:
+def open_dispatcher(devices: Sequence[jax.Device] | None, scheduler: Any) -> Dispatcher:
     if scheduler is None:
         return Threads(devices)
     if devices is not None:
@@ -88,13 +92,13 @@ def open_workers(devices: Sequence[Any] | None, scheduler: Any) -> Workers:
 
 
 class _Backlog:
-    """The rows of a job that have not been handed out."""
+    """The rows of a workload that have not been handed out."""
 
-    def __init__(self, job: Job, workers: Workers) -> None:
-        self.job = job
-        self.submit, self.batch = workers.open(job)
+    def __init__(self, workload: Workload, dispatcher: Dispatcher) -> None:
+        self.workload = workload
+        self.submit, self.batch = dispatcher.open(workload)
         self.seconds_per_row = math.inf
-        self.rows = range(count_rows(job.inputs))
+        self.rows = range(count_rows(workload.inputs))
 
     def take(self, seconds: float, slots: int) -> slice:
         """About `seconds` of work; less near the end, so that all workers finish together."""
@@ -104,24 +108,24 @@ class _Backlog:
         return slice(taken.start, taken.stop)
 
 
-def run_jobs(jobs: Sequence[Job], workers: Workers) -> Generator[tuple[Job, slice, Chunk]]:
-    """Yield each chunk as it finishes, with its job and its rows."""
-    unopened = list(reversed(jobs))
+def run_workloads(workloads: Sequence[Workload], dispatcher: Dispatcher) -> Generator[tuple[Workload, slice, Finished]]:
+    """Yield each chunk as it finishes, with its workload and its rows."""
+    unopened = list(reversed(workloads))
     backlogs: list[_Backlog] = []
-    running: dict[Future[Chunk], tuple[_Backlog, slice]] = {}
+    running: dict[Future[Finished], tuple[_Backlog, slice]] = {}
     started = time.perf_counter()
     while unopened or backlogs or running:
-        slots = workers.slots()
+        slots = dispatcher.slots()
         elapsed = time.perf_counter() - started
         seconds = min(max(CHUNK_SECONDS, CHUNK_SHARE_OF_ELAPSED * elapsed), LONGEST_CHUNK_SECONDS)
         # One chunk waits in reserve, so that no worker idles while the caller stores a result.
         while (unopened or backlogs) and len(running) <= slots:
             ready = [backlog for backlog in backlogs if backlog.seconds_per_row < math.inf]
-            if unopened and not ready:  # The open jobs are still compiling: let the next compile beside them.
-                backlogs.append(_Backlog(unopened.pop(), workers))
+            if unopened and not ready:  # The open workloads are still compiling: let the next compile beside them.
+                backlogs.append(_Backlog(unopened.pop(), dispatcher))
             backlog = ready[0] if ready else backlogs[-1]
             rows = backlog.take(seconds, slots)
-            running[backlog.submit(take_rows(backlog.job.inputs, rows))] = backlog, rows
+            running[backlog.submit(take_rows(backlog.workload.inputs, rows))] = backlog, rows
             if not backlog.rows:
                 backlogs.remove(backlog)
         # The timeout lets workers that join a cluster get work.
@@ -130,12 +134,7 @@ def run_jobs(jobs: Sequence[Job], workers: Workers) -> Generator[tuple[Job, slic
             backlog, rows = running.pop(future)
             chunk = future.result()
             backlog.seconds_per_row = max(chunk.seconds, 1e-6) / (rows.stop - rows.start)
-            yield backlog.job, rows, chunk
-
-
-def check_width(width: int | None) -> None:
-    if width is not None and (not isinstance(width, int) or width < 1):
-        raise ValueError(f"width must be a whole number of at least 1, not {width!r}")
+            yield backlog.workload, rows, chunk
 
 
 def map_runs(
@@ -144,7 +143,7 @@ def map_runs(
     *,
     progress: Progress | None = None,
     width: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     scheduler: Any = None,
 ) -> Any:
     """`jax.vmap(function)(inputs)`, spread over every core or device, in chunks that fit memory.
@@ -160,8 +159,11 @@ def map_runs(
 
     Returns:
         The outputs of `function` as NumPy arrays (keys stay keys), with one row per run.
+
+    Example:
+        >>> map_runs(lambda row: row["x"].sum(), {"x": np.ones((3, 2))}).tolist()
+        [2.0, 2.0, 2.0]
     """
-    check_width(width)
     lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(inputs)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(inputs)]
@@ -171,16 +173,17 @@ def map_runs(
     def run(row: Any) -> Any:
         return _unwrap_keys(function(_wrap_keys(row)))
 
-    job = Job(run, Traced.of(run, take_rows(rows, 0)), rows, width)
+    workload = Workload(run, Traced.of(run, take_rows(rows, 0)), rows, width)
     report = progress or (lambda done, total: None)
     parts, done, total = {}, 0, count_rows(rows)
     report(done, total)
-    with closing(open_workers(devices, scheduler)) as workers:
-        for _, chunk_rows, chunk in run_jobs([job], workers):
-            parts[chunk_rows.start] = chunk.outputs
+    with closing(open_dispatcher(devices, scheduler)) as dispatcher:
+        for _, chunk_rows, chunk in run_workloads([workload], dispatcher):
+            parts[chunk_rows.start] = jax.tree.leaves(chunk.outputs)
             done += chunk_rows.stop - chunk_rows.start
             report(done, total)
-    return _wrap_keys(join_rows([parts[start] for start in sorted(parts)]))
+    leaves = join_rows([parts[start] for start in sorted(parts)])
+    return _wrap_keys(jax.tree.structure(workload.traced.shapes).unflatten(leaves))
 
 
 class _KeyBits(Struct):

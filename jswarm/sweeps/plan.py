@@ -13,8 +13,9 @@ import numpy as np
 from jswarm.core.keys import without_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
-from jswarm.sweeps.results import name_outputs
-from jswarm.sweeps.settings import Group, Setting, setting_names
+from jswarm.sweeps.engine import Workload
+from jswarm.sweeps.results import identify_runs, name_outputs
+from jswarm.sweeps.settings import Setting, SettingGroup, setting_names
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -23,7 +24,7 @@ _NEEDS_A_VALUE = (
 )
 
 
-class Columns(Struct):
+class NamedOutputs(Struct):
     """A run's outputs in the order in which the function gave them."""
 
     names: tuple[str, ...] = static()
@@ -31,26 +32,26 @@ class Columns(Struct):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """Row `i` of `inputs`, a seed and the traced settings, goes to row `places[i]` of the table."""
+class GroupPlan:
+    """A row of the workload is a seed and the traced settings. `places` has the table's row for each run."""
 
-    group: Group
-    function: Callable[[dict[str, jax.Array]], Columns]
-    traced: Traced
-    inputs: dict[str, np.ndarray]
-    places: np.ndarray
+    group: SettingGroup
+    workload: Workload
+    places: dict[tuple, int]
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of all that the runs compute, and of the data that they compute it on."""
-        digest = hashlib.sha256(self.traced.digest.encode())
-        digest.update(repr(self.traced.shapes.names).encode())
-        for leaf in jax.tree.leaves(self.traced):
+        digest = hashlib.sha256(self.workload.traced.digest.encode())
+        digest.update(repr(self.workload.traced.shapes.names).encode())
+        for leaf in jax.tree.leaves(self.workload.traced):
             digest.update(np.asarray(without_key(leaf)).tobytes())
         return digest.hexdigest()
 
 
-def plan_group(function: Callable[..., Any], group: Group, settings: list[Setting], seeds: np.ndarray) -> Plan:
+def plan_group(
+    function: Callable[..., Any], group: SettingGroup, settings: list[Setting], seeds: np.ndarray, width: int | None
+) -> GroupPlan:
     """Trace the function for one group, so that a mistake in any group shows before any work."""
     fixed = {name: item.value for name, item in group.static.items()}
     try:
@@ -65,17 +66,18 @@ def plan_group(function: Callable[..., Any], group: Group, settings: list[Settin
         _check_traceable(name, inputs[name])
     taken = setting_names(settings)
 
-    def run(row: dict[str, jax.Array]) -> Columns:
+    def run(row: dict[str, jax.Array]) -> NamedOutputs:
         traced_settings = {name: value for name, value in row.items() if name != "seed"}
         names, arrays = name_outputs(function(jax.random.key(row["seed"]), **fixed, **traced_settings), taken)
-        return Columns(names=names, arrays=arrays)
+        return NamedOutputs(names=names, arrays=arrays)
 
     try:
         traced = Traced.of(run, {name: column[0] for name, column in inputs.items()})
     except _NEEDS_A_VALUE as error:
         raise ValueError(_explain(error, group.traced)) from error
-    places = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel()
-    return Plan(group, run, traced, inputs, places)
+    rows = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel().tolist()
+    places = dict(zip(identify_runs(group.name, inputs), rows, strict=True))
+    return GroupPlan(group, Workload(run, traced, inputs, width), places)
 
 
 def _check_traceable(name: str, values: np.ndarray) -> None:

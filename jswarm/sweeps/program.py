@@ -24,13 +24,12 @@ USABLE_MEMORY = 0.6
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Finished:
     """The stacked outputs of some runs, and what made them."""
 
     outputs: Any
     seconds: float
-    width: int
-    environment: dict[str, str]
+    environment: dict[str, Any]
 
 
 def count_rows(stacked: Any) -> int:
@@ -41,7 +40,7 @@ def take_rows(stacked: Any, rows: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], stacked)
 
 
-def join_rows(parts: Sequence[Any]) -> Any:
+def join_rows(parts: Sequence[jax.Device]) -> Any:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
@@ -50,13 +49,13 @@ def list_versions() -> dict[str, str]:
     return {name: version(name) for name in ("jswarm", "jax", "jaxlib", "flax", "optax")}
 
 
-def describe_environment(device: Any) -> dict[str, str]:
+def describe_environment(device: jax.Device) -> dict[str, str]:
     """The versions and hardware on which identical results depend."""
     hardware = {"platform": device.platform, "device": device.device_kind, "machine": platform.machine()}
     return {**list_versions(), **hardware}
 
 
-def accelerator_memory(device: Any) -> float | None:
+def accelerator_memory(device: jax.Device) -> float | None:
     """The bytes that a device can hold: infinite if its allocator does not say, and None for a CPU."""
     return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
@@ -69,14 +68,14 @@ def fit_width(wanted: int, bytes_needed: Callable[[int], int], bytes_free: float
     return width
 
 
-class Program:
+class CompiledRun:
     """A traced run, ready to be called on stacked rows from any thread.
 
     Every call has the same shape, `width` runs on each device, and a short last call is padded. So the arithmetic of
     a run does not depend on its place, on its neighbours or on the number of devices.
     """
 
-    def __init__(self, traced: Traced, inputs: Any, width: int | None, devices: Sequence[Any]) -> None:
+    def __init__(self, traced: Traced, inputs: Any, width: int | None, devices: Sequence[jax.Device]) -> None:
         self._devices = tuple(devices)
         constants, self._function = jax.tree.flatten(traced)
         self._constants = jax.device_put(constants, _sharding(self._devices))
@@ -89,7 +88,7 @@ class Program:
         self.width = width or self._choose_width(count_rows(inputs))
         self.batch = self.width * len(self._devices)
 
-    def run(self, rows: Any) -> Chunk:
+    def run(self, rows: Any) -> Finished:
         """Run every row, `batch` at a time."""
         count = count_rows(rows)
         padded = np.minimum(np.arange(math.ceil(count / self.batch) * self.batch), count - 1)
@@ -100,7 +99,8 @@ class Program:
             started = time.perf_counter()
             parts = [self._call(leaves, start) for start in range(0, count, self.batch)]
         outputs = take_rows(join_rows(parts), slice(count))
-        return Chunk(outputs, time.perf_counter() - started, self.width, describe_environment(self._devices[0]))
+        environment = describe_environment(self._devices[0]) | {"width": self.width}
+        return Finished(outputs, time.perf_counter() - started, environment)
 
     def _call(self, leaves: list[np.ndarray], start: int) -> Any:
         outputs = self._executable(self._constants, [leaf[start : start + self.batch] for leaf in leaves])
@@ -124,7 +124,7 @@ class Program:
         return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
-def _sharding(devices: tuple[Any, ...], *axes: str) -> NamedSharding:
+def _sharding(devices: tuple[jax.Device, ...], *axes: str) -> NamedSharding:
     return NamedSharding(Mesh(devices, ("runs",)), PartitionSpec(*axes))
 
 

@@ -1,12 +1,31 @@
 """From the outputs of runs to the columns of a table."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Finished runs of one group. `inputs` holds the seed and the traced settings of each, and `static` the rest."""
+
+    group: str
+    digest: str
+    static: dict[str, Any]
+    environment: dict[str, Any]
+    inputs: dict[str, np.ndarray]
+    values: dict[str, np.ndarray]
+
+
+def identify_runs(group: str, inputs: Mapping[str, np.ndarray]) -> list[tuple]:
+    """For each row, its group, its traced settings and then its seed."""
+    names = [*sorted(set(inputs) - {"seed"}), "seed"]
+    return [(group, *run) for run in zip(*(inputs[name].tolist() for name in names), strict=True)]
 
 
 def name_outputs(outputs: Any, settings: Collection[str]) -> tuple[tuple[str, ...], list[jax.Array]]:
@@ -48,23 +67,27 @@ def mark_diverged(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def build_table(
-    labels: Sequence[Mapping[str, Any]],
-    setting_of_row: np.ndarray,
-    seed_of_row: np.ndarray,
-    parts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]],
+    labels: Sequence[Mapping[str, Any]], setting_of_row: np.ndarray, places: dict[tuple, int], chunks: Sequence[Chunk]
 ) -> pd.DataFrame:
-    """The table of all runs. Each part holds the places of some rows and their values; together they fill it."""
-    columns: dict[str, Any] = {"seed": seed_of_row.astype(np.int64)}
+    """The table of the runs that have `places`, each from the first chunk that holds it."""
+    length, parts = len(places), []
+    for chunk in chunks:
+        found = np.array([places.pop(run, -1) for run in identify_runs(chunk.group, chunk.inputs)])
+        if (wanted := found >= 0).any():
+            parts.append((found[wanted], wanted, chunk))
+    parts.sort(key=lambda part: part[0].min())
+    seeds = _fill_column(length, [(rows, chunk.inputs["seed"][wanted]) for rows, wanted, chunk in parts])
+    columns: dict[str, Any] = {"seed": seeds.astype(np.int64)}
     settings = list(dict.fromkeys(name for setting in labels for name in setting))
     for name in settings:
         columns[name] = pd.Series([setting.get(name) for setting in labels]).array.take(setting_of_row)
-    parts = sorted(parts, key=lambda part: part[0].min())
-    names = dict.fromkeys(name for _, values in parts for name in values)
+    names = dict.fromkeys(name for *_, chunk in parts for name in chunk.values)
     for name in sorted(names, key=lambda name: name == "diverged"):
-        pieces = [(rows, values[name]) for rows, values in parts if name in values]
-        columns[name] = _fill_column(len(seed_of_row), pieces)
+        pieces = [(rows, chunk.values[name][wanted]) for rows, wanted, chunk in parts if name in chunk.values]
+        columns[name] = _fill_column(length, pieces)
     table = pd.DataFrame(columns)
-    table.attrs["settings"] = settings
+    environments = {str(chunk.environment): chunk.environment for *_, chunk in parts}
+    table.attrs = {"settings": settings, "environments": list(environments.values())}
     return table
 
 

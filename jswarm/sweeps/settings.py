@@ -17,18 +17,18 @@ type Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Named:
+class Labelled:
     """A setting's value, with the label that stands for it in the table."""
 
     label: Any
     value: Any
 
 
-type Setting = dict[str, Named]
+type Setting = dict[str, Labelled]
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class SettingGroup:
     """Settings that differ only in their traced values. `members` are their places among all the settings."""
 
     static: Setting
@@ -36,8 +36,12 @@ class Group:
     members: list[int]
 
     @property
+    def labels(self) -> dict[str, Any]:
+        return {name: item.label for name, item in self.static.items()}
+
+    @property
     def name(self) -> str:
-        fixed = [f"{name}={item.label!r}" for name, item in sorted(self.static.items())]
+        fixed = [f"{name}={label!r}" for name, label in sorted(self.labels.items())]
         return ", ".join([*fixed, *self.traced])
 
 
@@ -72,7 +76,7 @@ def expand_grid(grid: Grid | None, seeds: int = 1, static: Collection[str] = ())
     return _widen_whole_numbers(settings, static)
 
 
-def group_settings(settings: list[Setting], static: Collection[str], traced: Collection[str]) -> list[Group]:
+def group_settings(settings: list[Setting], static: Collection[str], traced: Collection[str]) -> list[SettingGroup]:
     """Floats are traced and all else is static, except for the names in `static` and `traced`."""
     known = setting_names(settings)
     for name in (*static, *traced):
@@ -86,11 +90,11 @@ def group_settings(settings: list[Setting], static: Collection[str], traced: Col
             raise ValueError(f"only numbers and booleans can be traced, but {name} is {value!r}")
         return name in traced or (isinstance(value, float) and name not in static)
 
-    groups: dict[str, Group] = {}
+    groups: dict[str, SettingGroup] = {}
     seen = set()
     for place, setting in enumerate(settings):
         names = tuple(sorted(name for name, item in setting.items() if is_traced(name, item.value)))
-        fresh = Group({name: item for name, item in setting.items() if name not in names}, names, [])
+        fresh = SettingGroup({name: item for name, item in setting.items() if name not in names}, names, [])
         group = groups.setdefault(fresh.name, fresh)
         for name, item in fresh.static.items():
             if not _same(item.value, group.static[name].value):
@@ -112,18 +116,18 @@ def naming_advice(name: str) -> str:
     return f"name the values with a dict, as in grid={{{name!r}: {{'first': ..., 'second': ...}}}}"
 
 
-def _axis(name: str, values: Any) -> list[Named]:
+def _axis(name: str, values: Any) -> list[Labelled]:
     if not isinstance(name, str) or name in RESERVED:
         raise ValueError(f"a setting cannot be called {name!r}")
     if isinstance(values, Mapping):
-        axis = [Named(label_of(_plain(label)), _plain(value)) for label, value in values.items()]
+        axis = [Labelled(label_of(_plain(label)), _plain(value)) for label, value in values.items()]
     elif isinstance(values, list | tuple | range) or (isinstance(values, np.ndarray | jax.Array) and values.ndim):
         if len(values) > MOST_RUNS:
             raise ValueError(f"the setting {name} has {len(values):,} values, and the limit is {MOST_RUNS:,} runs")
         listed = np.asarray(values) if isinstance(values, jax.Array) else values
-        axis = [Named(label_of(_plain(value)), _plain(value)) for value in listed]
+        axis = [Labelled(label_of(_plain(value)), _plain(value)) for value in listed]
     else:
-        axis = [Named(label_of(_plain(values)), _plain(values))]
+        axis = [Labelled(label_of(_plain(values)), _plain(values))]
     if not axis:
         raise ValueError(f"the setting {name} has no values")
     return axis
@@ -160,7 +164,7 @@ def _widen_whole_numbers(settings: list[Setting], static: Collection[str]) -> li
     real = {name for setting in settings for name, item in setting.items() if isinstance(item.value, float)}
     real -= set(static)
 
-    def widen(name: str, item: Named) -> Named:
-        return Named(item.label, float(item.value)) if name in real and type(item.value) is int else item
+    def widen(name: str, item: Labelled) -> Labelled:
+        return Labelled(item.label, float(item.value)) if name in real and type(item.value) is int else item
 
     return [{name: widen(name, item) for name, item in setting.items()} for setting in settings]

@@ -103,6 +103,12 @@ def scalar_values(table: pd.DataFrame, settings: Sequence[str] = ()) -> list[str
     return [name for name in table.columns if name not in others and table[name].dtype.kind in "biuf"]
 
 
+def array_values(table: pd.DataFrame) -> list[str]:
+    """The columns that hold an array for each run."""
+    objects = [name for name in table.columns if table[name].dtype == object]
+    return [name for name in objects if any(isinstance(cell, np.ndarray) for cell in table[name])]
+
+
 def setting_columns(table: pd.DataFrame, by: Names | None) -> list[str]:
     """The columns `by`, or else those that the sweep's grid made."""
     require_columns(table, "seed")

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
-from jswarm.sweeps.engine import Job, Progress, check_width, open_workers, run_jobs
+from jswarm.sweeps.engine import Progress, open_dispatcher, run_workloads
 from jswarm.sweeps.plan import plan_group
 from jswarm.sweeps.program import take_rows
-from jswarm.sweeps.results import build_table, mark_diverged
-from jswarm.sweeps.resume import Saved, find_saved
+from jswarm.sweeps.results import Chunk, build_table, identify_runs, mark_diverged
+from jswarm.sweeps.resume import find_saved
 from jswarm.sweeps.settings import Grid, expand_grid, expand_seeds, group_settings
-from jswarm.sweeps.store import Origin, Record, Store, list_environments
+from jswarm.sweeps.store import SweepFolder
 
 
 def sweep(
@@ -27,7 +29,7 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     width: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     scheduler: Any = None,
 ) -> pd.DataFrame:
     """Run `function(key, **setting)` for every seed and setting, on every core or device.
@@ -59,43 +61,32 @@ def sweep(
         >>> list(table.columns), len(table)
         (['seed', 'scale', 'draw', 'diverged'], 16)
     """
-    check_width(width)
     seed_list = expand_seeds(seeds)
     static, traced = ([names] if isinstance(names, str) else names for names in (static, traced))
     settings = expand_grid(grid, len(seed_list), static)
-    plans = [plan_group(function, group, settings, seed_list) for group in group_settings(settings, static, traced)]
-    store = None if out is None else Store(out)
-    if store is None:
-        saved = [Saved([], [], np.arange(len(plan.places)), width) for plan in plans]
-    else:
-        saved = find_saved(store, plans, width)
-
-    jobs = {
-        Job(plan.function, plan.traced, take_rows(plan.inputs, found.missing), found.width): (plan, found.missing)
-        for plan, found in zip(plans, saved, strict=True)
-        if found.missing.size
+    groups = group_settings(settings, static, traced)
+    plans = [plan_group(function, group, settings, seed_list, width) for group in groups]
+    folder = None if out is None else SweepFolder(out)
+    chunks = find_saved(folder, plans) if folder else []
+    saved = {run for chunk in chunks for run in identify_runs(chunk.group, chunk.inputs)}
+    workloads = {
+        replace(plan.workload, inputs=take_rows(plan.workload.inputs, np.array(missing))): plan
+        for plan in plans
+        if (missing := [row for row, run in enumerate(plan.places) if run not in saved])
     }
-    parts = [part for found in saved for part in found.parts]
-    origins = [origin for found in saved for origin in found.origins]
-    report = progress or (lambda done, total: None)
-    done, total = sum(len(places) for places, _ in parts), len(settings) * len(seed_list)
-    report(done, total)
-    with closing(open_workers(devices, scheduler)) as workers:
-        for job, rows, chunk in run_jobs(list(jobs), workers):
-            plan, missing = jobs[job]
-            values = mark_diverged(dict(zip(chunk.outputs.names, chunk.outputs.arrays, strict=True)))
-            labels = {name: item.label for name, item in plan.group.static.items()}
+    places = {run: place for plan in plans for run, place in plan.places.items()}
+    report, done = progress or (lambda done, total: None), len(places.keys() & saved)
+    report(done, len(places))
+    with closing(open_dispatcher(devices, scheduler)) as dispatcher:
+        for workload, rows, finished in run_workloads(list(workloads), dispatcher):
+            plan, inputs = workloads[workload], take_rows(workload.inputs, rows)
+            values = mark_diverged(dict(zip(finished.outputs.names, finished.outputs.arrays, strict=True)))
             # The digest reads all the data, so only a sweep that is saved pays for it.
-            origin = Origin(plan.group.name, plan.digest if store else "", labels, chunk.width, chunk.environment)
-            if store:
-                store.write(Record(origin, take_rows(job.inputs, rows), values))
-            parts.append((plan.places[missing[rows]], values))
-            origins.append(origin)
+            digest = plan.digest if folder else ""
+            chunks.append(Chunk(plan.group.name, digest, plan.group.labels, finished.environment, inputs, values))
+            if folder:
+                folder.write(chunks[-1])
             done += rows.stop - rows.start
-            report(done, total)
-
+            report(done, len(places))
     shown = [{name: item.label for name, item in setting.items()} for setting in settings]
-    setting_of_row = np.repeat(np.arange(len(settings)), len(seed_list))
-    table = build_table(shown, setting_of_row, np.tile(seed_list, len(settings)), parts)
-    table.attrs["environments"] = list_environments(origins)
-    return table
+    return build_table(shown, np.repeat(np.arange(len(settings)), len(seed_list)), places, chunks)

@@ -50,7 +50,7 @@ def test_the_first_format_still_opens():
     np.testing.assert_array_equal(table.curve[0], [0.5, 0.5])
 
 
-def test_another_function_other_data_or_another_width_is_refused(tmp_path):
+def test_another_function_or_other_data_is_refused(tmp_path):
     def study(data, reduce=jnp.sum, name="loss"):
         return lambda key, rate=1.0, size=0: {name: reduce(rate * data)}
 
@@ -62,15 +62,7 @@ def test_another_function_other_data_or_another_width_is_refused(tmp_path):
             jswarm.sweep(other, 2, grid, out=tmp_path)
     with pytest.raises(ValueError, match="different study"):
         jswarm.sweep(study(ones), 2, {"size": [1]}, out=tmp_path)
-    with pytest.raises(ValueError, match="width=1"):
-        jswarm.sweep(study(ones), 2, grid, out=tmp_path, width=2)
     assert saved_rows(tmp_path) == 1
-
-
-def test_the_saved_width_is_used_again(tmp_path):
-    jswarm.sweep(jax.random.uniform, 2, out=tmp_path, width=3)
-    resumed = jswarm.sweep(jax.random.uniform, 4, out=tmp_path)
-    assert [environment["width"] for environment in resumed.attrs["environments"]] == [3]
 
 
 def test_a_value_without_a_lasting_name_is_refused(tmp_path):
@@ -107,5 +99,5 @@ def test_foreign_and_missing_folders_are_named(tmp_path):
         jswarm.load_sweep(tmp_path)
     (tmp_path / "chunks").mkdir()
     pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "chunks" / "mine.parquet")
-    with pytest.raises(ValueError, match="not written by a sweep"):
+    with pytest.raises(ValueError, match="not a sweep's result"):
         jswarm.sweep(draw, 1, GRID, out=tmp_path)
