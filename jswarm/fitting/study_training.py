@@ -14,9 +14,9 @@ import pandas as pd
 
 import jswarm
 from jswarm.data.builtin import BUILT_IN
-from jswarm.data.encoding import Encoder
-from jswarm.data.problem import pose
-from jswarm.data.tables import open_table
+from jswarm.data.tables.encoding import Encoder
+from jswarm.data.tables.problem import pose
+from jswarm.data.tables.files import open_table
 from jswarm.fitting.study import Study, StudyReport, refuse_unknown
 from jswarm.swarm.mutations import Mutations
 from jswarm.training.recipe import PRESETS, Recipe, named_trainer
