@@ -1,18 +1,17 @@
 """The paper's two problems, and one run of its loop."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 import jswarm
+from experiments.cache import ROOT, folder
 from jswarm.cli.terminal import progress_bar
 from jswarm.training.recipe import PRESETS, named_trainer
 
-ROOT = Path(__file__).parents[2]
-RUNS = ROOT / "experiments" / "runs" / "paper_a"
 IMAGES = ROOT / "docs" / "images"
+SOURCES = [f"jswarm/{part}" for part in ("core", "backend", "swarm", "models", "pruning", "training", "data")]
 PAPER = PRESETS["paper"]
 
 
@@ -63,7 +62,11 @@ def saved(runner, name, function, *arguments, **options):
     """`runner`, which is `jswarm.sweep` or `jswarm.ablate`, resuming from this experiment's folder."""
     with progress_bar(name, 100) as show:
         return runner(
-            function, *arguments, out=RUNS / name, progress=lambda done, total: show(100 * done // total), **options
+            function,
+            *arguments,
+            out=folder("paper_a", *SOURCES) / name,
+            progress=lambda done, total: show(100 * done // total),
+            **options,
         )
 
 

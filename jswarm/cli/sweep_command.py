@@ -19,10 +19,11 @@ def sweep(
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
 ) -> None:
     """Run a study of seeds and settings. Run it again to resume."""
-    from jswarm.cli.study_report import check_folder, write_report
+    from jswarm.artifacts.study_folder import StudyFolder
     from jswarm.fitting.study import load_function, read_study
-    from jswarm.fitting.study_tables import tabulate
+    from jswarm.fitting.study_tables import check_report, tabulate
     from jswarm.fitting.study_training import prepare_training
+    from jswarm.plots.studies import report_files
     from jswarm.sweeps.tables import to_markdown
 
     plan = read_study(study)
@@ -31,7 +32,8 @@ def sweep(
     else:
         function, report = prepare_training(plan, study.parent, note)
     folder = str(study.with_suffix("")) if out is None else out
-    check_folder(folder)
+    StudyFolder(folder).check()
+    check_report(plan, function, report)
 
     with ExitStack() as stack:
         bars: list[Callable[[int], None]] = []
@@ -49,5 +51,6 @@ def sweep(
         heading = name.capitalize() + ("" if name == "summary" else f": {report.value}, {report.better} is better")
         print(printable(heading), "", *map(printable, to_markdown(table).splitlines()), "", sep="\n")
     sys.stdout.flush()
-    write_report(folder, runs, found, report)
+    for name, instead in StudyFolder(folder).publish(report_files(runs, found, report)).items():
+        note(f"{name} is not as this command wrote it, so it is left alone: the new one is {instead}")
     note(f"Runs, tables and pictures are in {folder}")

@@ -1,10 +1,17 @@
 """The tables that suit a study's runs."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
 import pandas as pd
 
-from jswarm.fitting.study import StudyReport
+from jswarm.fitting.study import Study, StudyReport, refuse_unknown
 from jswarm.sweeps.ablation import Ablation
 from jswarm.sweeps.comparison import compare, rank
+from jswarm.sweeps.plan import plan_group
+from jswarm.sweeps.settings import expand_grid, group_settings
 from jswarm.sweeps.statistics import WITHOUT, split_table, summarize, varying_columns
 
 # Beyond this, the pairs are too many to read and the bands too many to tell apart.
@@ -33,3 +40,21 @@ def tabulate(runs: pd.DataFrame, report: StudyReport) -> dict[str, pd.DataFrame]
     if methods > 2 and crossed and (within or runs["seed"].nunique() > 1):
         tables["ranks"] = rank(runs, value, better=better, over=within)
     return tables
+
+
+def check_report(study: Study, function: Callable[..., Any], report: StudyReport) -> None:
+    """Refuses, before any run, a value that the function does not return or a baseline that is not in the grid."""
+    if report.value is None:
+        return
+    settings = expand_grid(study.grids, static=study.static)
+    first = group_settings(settings, study.static, study.traced)[0]
+    if traced := plan_group(function, first, settings, np.zeros(1, np.uint32), None, False).workload.traced:
+        outputs = zip(traced.shapes.names, jax.tree.leaves(traced.shapes), strict=True)
+        refuse_unknown([report.value], [name for name, array in outputs if not array.shape], "a run's result")
+    if report.baseline is not None and not study.ablation:
+        blank = pd.DataFrame([{name: item.label for name, item in setting.items()} for setting in settings])
+        blank.attrs["settings"] = list(blank.columns)
+        within, by = divide_settings(blank, report)
+        if by:
+            blank = blank.assign(seed=0, **{report.value: 0.0})
+            compare(blank, report.value, better=report.better, baseline=report.baseline, within=within)

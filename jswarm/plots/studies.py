@@ -1,18 +1,33 @@
-"""The pictures that suit a study's runs."""
+"""The pictures that suit a study's runs, and the files of its report."""
 
+import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from jswarm.artifacts.spreadsheet import write_csv
 from jswarm.fitting.study import StudyReport
 from jswarm.fitting.study_tables import MOST_METHODS, divide_settings
 from jswarm.plots.figures import literal, new_figure
 from jswarm.plots.sweeps import plot_accuracy_against_size, plot_convergence, plot_heatmap
 from jswarm.sweeps.statistics import array_values, name_setting, scalar_values, split_table
+from jswarm.sweeps.tables import to_latex, to_markdown
+
+
+def report_files(runs: pd.DataFrame, tables: Mapping[str, pd.DataFrame], report: StudyReport) -> dict[str, bytes]:
+    """`runs.csv`, each table as Markdown and LaTeX, and the pictures."""
+    write_csv(runs.drop(columns=array_values(runs)), text := io.StringIO())
+    contents = {"runs.csv": text.getvalue().encode()}
+    for name, table in tables.items():
+        contents |= {f"{name}.md": to_markdown(table).encode(), f"{name}.tex": to_latex(table).encode()}
+    for name, figure in draw_study(runs, report):
+        figure.savefig(picture := io.BytesIO(), format="png")
+        contents[f"{name}.png"] = picture.getvalue()
+    return contents
 
 
 def draw_study(runs: pd.DataFrame, report: StudyReport) -> Iterator[tuple[str, Figure]]:

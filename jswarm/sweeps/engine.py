@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,11 +13,12 @@ import jax
 import joblib
 import numpy as np
 
+from jswarm.backend.device import following, on_cpu
 from jswarm.core.keys import is_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
 from jswarm.core.trees import require_count
-from jswarm.sweeps.program import CompiledRun, Finished, count_rows, join_rows, take_rows
+from jswarm.sweeps.program import CompiledRun, Finished, count_rows, describe_environment, join_rows, take_rows
 
 # A chunk is the work that a kill can lose. It grows with the sweep, so that a long one leaves few files.
 CHUNK_SECONDS = 0.5
@@ -30,10 +31,13 @@ type Submit = Callable[[Any], Future[Finished]]
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Runs that share one compilation: `function` of each row of `inputs`, which are NumPy arrays."""
+    """Runs that share one compilation: `function` of each row of `inputs`, which are NumPy arrays.
+
+    Without `traced`, the function is plain Python, and is called on one row after another.
+    """
 
     function: Callable[[Any], Any]
-    traced: Traced
+    traced: Traced | None
     inputs: Any
     width: int | None
 
@@ -63,27 +67,43 @@ def count_cores() -> int:
 class Threads:
     """This host: a thread for each core of a CPU, or one thread that drives all the accelerators."""
 
-    def __init__(self, devices: Sequence[jax.Device] | None) -> None:
-        self._devices = jax.local_devices() if devices is None else list(devices)
-        if not self._devices:
-            raise ValueError("devices is empty")
-        self._threads = max(1, count_cores() // len(self._devices)) if self._devices[0].platform == "cpu" else 1
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._devices = devices
+        self._threads = max(1, count_cores() // len(self._devices)) if on_cpu() else 1
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="jswarm")
 
     def slots(self) -> int:
         return self._threads
 
     def open(self, workload: Workload) -> tuple[Submit, int]:
-        program = CompiledRun(workload.traced, workload.inputs, workload.width, self._devices)
+        assert workload.traced is not None
+        row, runs = take_rows(workload.inputs, 0), count_rows(workload.inputs)
+        program = CompiledRun(workload.traced, row, runs, workload.width, self._devices)
         return lambda rows: self._pool.submit(program.run, rows), program.batch
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
+def run_in_python(function: Callable[[Any], Any], rows: Any) -> Finished:
+    """A list of the outputs for each row."""
+    started = time.perf_counter()
+    outputs = [function(take_rows(rows, row)) for row in range(count_rows(rows))]
+    return Finished(outputs, time.perf_counter() - started, 1, describe_environment(None) | {"width": 1})
+
+
+def tracing_for(devices: Sequence[jax.Device] | None) -> AbstractContextManager[Any]:
+    """A context in which programs are tuned for these devices."""
+    if devices is not None and not len(devices):
+        raise ValueError("devices is empty")
+    return following(None if devices is None else jax.device_put(0, devices[0]))
+
+
 def open_dispatcher(devices: Sequence[jax.Device] | None, scheduler: Any) -> Dispatcher:
     if scheduler is None:
-        return Threads(devices)
+        default = jax.default_device.value
+        chosen = [default] if isinstance(default, jax.Device) else jax.local_devices(backend=default)
+        return Threads(chosen if devices is None else devices)
     if devices is not None:
         raise ValueError("give devices or scheduler, not both: each Dask worker uses its own devices")
     from jswarm.sweeps.cluster import Cluster
@@ -109,11 +129,12 @@ class _Backlog:
 
 
 def run_workloads(workloads: Sequence[Workload], dispatcher: Dispatcher) -> Generator[tuple[Workload, slice, Finished]]:
-    """Yield each chunk as it finishes, with its workload and its rows."""
+    """Yield each chunk as it finishes, with its workload and its rows. After a failure, those under way finish."""
     unopened = list(reversed(workloads))
     backlogs: list[_Backlog] = []
     running: dict[Future[Finished], tuple[_Backlog, slice]] = {}
     started = time.perf_counter()
+    failure = None
     while unopened or backlogs or running:
         slots = dispatcher.slots()
         elapsed = time.perf_counter() - started
@@ -129,12 +150,16 @@ def run_workloads(workloads: Sequence[Workload], dispatcher: Dispatcher) -> Gene
             if not backlog.rows:
                 backlogs.remove(backlog)
         # The timeout lets workers that join a cluster get work.
-        finished = wait(running, timeout=1.0, return_when=FIRST_COMPLETED).done
-        for future in sorted(finished, key=lambda future: future.exception() is not None):
+        for future in wait(running, timeout=1.0, return_when=FIRST_COMPLETED).done:
             backlog, rows = running.pop(future)
+            if future.exception():
+                failure, unopened, backlogs = failure or future.exception(), [], []
+                continue
             chunk = future.result()
-            backlog.seconds_per_row = max(chunk.seconds, 1e-6) / (rows.stop - rows.start)
+            backlog.batch, backlog.seconds_per_row = chunk.batch, max(chunk.seconds, 1e-6) / (rows.stop - rows.start)
             yield backlog.workload, rows, chunk
+    if failure:
+        raise failure
 
 
 def map_runs(
@@ -173,17 +198,17 @@ def map_runs(
     def run(row: Any) -> Any:
         return _unwrap_keys(function(_wrap_keys(row)))
 
-    workload = Workload(run, Traced.of(run, take_rows(rows, 0)), rows, width)
     report = progress or (lambda done, total: None)
     parts, done, total = {}, 0, count_rows(rows)
     report(done, total)
-    with closing(open_dispatcher(devices, scheduler)) as dispatcher:
-        for _, chunk_rows, chunk in run_workloads([workload], dispatcher):
+    with tracing_for(devices), closing(open_dispatcher(devices, scheduler)) as dispatcher:
+        traced = Traced.of(run, take_rows(rows, 0))
+        for _, chunk_rows, chunk in run_workloads([Workload(run, traced, rows, width)], dispatcher):
             parts[chunk_rows.start] = jax.tree.leaves(chunk.outputs)
             done += chunk_rows.stop - chunk_rows.start
             report(done, total)
     leaves = join_rows([parts[start] for start in sorted(parts)])
-    return _wrap_keys(jax.tree.structure(workload.traced.shapes).unflatten(leaves))
+    return _wrap_keys(jax.tree.unflatten(jax.tree.structure(traced.shapes), leaves))
 
 
 class _KeyBits(Struct):

@@ -1,20 +1,22 @@
-"""The runs of one group of settings: their program, their inputs and their places in the table."""
+"""The runs of one group of settings: their program, their identity, their inputs and their places in the table."""
 
 import functools
-import hashlib
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jswarm.core.keys import without_key
+from jswarm.backend.device import portable
+from jswarm.core.identity import digest
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
 from jswarm.sweeps.engine import Workload
-from jswarm.sweeps.results import identify_runs, name_outputs
+from jswarm.sweeps.program import Finished, list_versions, take_rows
+from jswarm.sweeps.results import Chunk, identify_runs, mark_diverged, name_outputs
 from jswarm.sweeps.settings import Setting, SettingGroup, setting_names
 
 _NEEDS_A_VALUE = (
@@ -22,6 +24,7 @@ _NEEDS_A_VALUE = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_PLAIN_PYTHON = "To call a plain Python function without compiling it, give workers="
 
 
 class NamedOutputs(Struct):
@@ -32,27 +35,90 @@ class NamedOutputs(Struct):
 
 
 @dataclass(frozen=True, eq=False)
+class SeededCall:
+    """The user's function with a group's static settings, as a function of a row: a seed and the other settings."""
+
+    function: Callable[..., Any]
+    fixed: dict[str, Any]
+    taken: list[str]
+    in_python: bool
+
+    def __call__(self, row: Mapping[str, Any]) -> NamedOutputs:
+        settings = {name: value.item() if self.in_python else value for name, value in row.items()}
+        seed = settings.pop("seed")
+        first = seed if self.in_python and takes_seed(self.function) else jax.random.key(seed)
+        try:
+            columns = name_outputs(self.function(first, **self.fixed, **settings), self.taken, self.in_python)
+        except Exception as error:
+            if self.in_python:
+                error.add_note(f"In the run with seed {seed} and the settings {self.fixed | settings}")
+            elif takes_seed(self.function):
+                error.add_note(f"The function was traced, with a JAX key as its first argument. {_PLAIN_PYTHON}")
+            raise
+        return NamedOutputs(names=tuple(columns), arrays=list(columns.values()))
+
+    def digest(self, row: Mapping[str, Any]) -> str:
+        """A hash of all that it computes on such rows, and of the data, which is the same on every kind of device."""
+        if self.in_python:
+            bound = inspect.signature(self.function).bind(None, **self.fixed, **dict.fromkeys(row.keys() - {"seed"}))
+            bound.apply_defaults()
+            arguments = {**bound.arguments, **bound.kwargs}
+            # No trace shows what the libraries do here, so their versions stand in for it.
+            named = sorted(item for item in arguments.items() if item[0] not in _catch_all(self.function))
+            return digest(self.function, named, list_versions())
+        with portable():
+            traced = Traced.of(self, row)
+        return digest(traced, traced.shapes.names)
+
+
+def takes_seed(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) == "seed"
+
+
+def _catch_all(function: Callable[..., Any]) -> list[str]:
+    return [name for name, item in inspect.signature(function).parameters.items() if item.kind == item.VAR_KEYWORD]
+
+
+@dataclass(frozen=True, eq=False)
 class GroupPlan:
-    """A row of the workload is a seed and the traced settings. `places` has the table's row for each run."""
+    """`places` has the table's row for each row of the workload; `value_names` the labels of named traced values."""
 
     group: SettingGroup
+    call: SeededCall
     workload: Workload
     places: dict[tuple, int]
+    value_names: dict[str, dict[float, Any]]
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of all that the runs compute, and of the data that they compute it on."""
-        digest = hashlib.sha256(self.workload.traced.digest.encode())
-        digest.update(repr(self.workload.traced.shapes.names).encode())
-        for leaf in jax.tree.leaves(self.workload.traced):
-            digest.update(np.asarray(without_key(leaf)).tobytes())
-        return digest.hexdigest()
+        return self.call.digest(take_rows(self.workload.inputs, 0))
+
+    def on(self, inputs: dict[str, np.ndarray]) -> Workload:
+        return replace(self.workload, inputs=inputs)
+
+    def chunks(self, inputs: dict[str, np.ndarray], finished: Finished) -> Iterator[Chunk]:
+        """One chunk, or several where plain Python gave outputs that do not stack. They have no digest yet."""
+        start = 0
+        for outputs in _stack_alike(finished.outputs) if self.call.in_python else [finished.outputs]:
+            rows = take_rows(inputs, slice(start, start := start + len(outputs.arrays[0])))
+            values = mark_diverged(dict(zip(outputs.names, outputs.arrays, strict=True)))
+            yield Chunk(self.group.name, "", self.group.labels, self.value_names, finished.environment, rows, values)
+
+
+def _stack_alike(runs: list[NamedOutputs]) -> Iterator[NamedOutputs]:
+    for _, alike in itertools.groupby(runs, lambda run: (run.names, [(a.shape, a.dtype) for a in run.arrays])):
+        yield jax.tree.map(lambda *arrays: np.stack(arrays), *alike)
 
 
 def plan_group(
-    function: Callable[..., Any], group: SettingGroup, settings: list[Setting], seeds: np.ndarray, width: int | None
+    function: Callable[..., Any],
+    group: SettingGroup,
+    settings: list[Setting],
+    seeds: np.ndarray,
+    width: int | None,
+    in_python: bool,
 ) -> GroupPlan:
-    """Trace the function for one group, so that a mistake in any group shows before any work."""
+    """Traces the function for one group, so that a mistake in any group shows before any work."""
     fixed = {name: item.value for name, item in group.static.items()}
     try:
         inspect.signature(function).bind("key", **fixed, **dict.fromkeys(group.traced))
@@ -60,24 +126,20 @@ def plan_group(
         names = [*fixed, *group.traced]
         raise ValueError(f"the function cannot be called with a key and the settings {names}: {error}") from None
 
-    inputs = {"seed": np.tile(seeds, len(group.members))}
+    inputs, value_names = {"seed": np.tile(seeds, len(group.members))}, {}
     for name in group.traced:
-        inputs[name] = np.repeat([settings[member][name].value for member in group.members], len(seeds))
+        items = [settings[member][name] for member in group.members]
+        inputs[name] = np.repeat([item.value for item in items], len(seeds))
+        value_names[name] = {item.value: item.label for item in items if item.label != item.value}
         _check_traceable(name, inputs[name])
-    taken = setting_names(settings)
-
-    def run(row: dict[str, jax.Array]) -> NamedOutputs:
-        traced_settings = {name: value for name, value in row.items() if name != "seed"}
-        names, arrays = name_outputs(function(jax.random.key(row["seed"]), **fixed, **traced_settings), taken)
-        return NamedOutputs(names=names, arrays=arrays)
-
+    call = SeededCall(function, fixed, setting_names(settings), in_python)
     try:
-        traced = Traced.of(run, {name: column[0] for name, column in inputs.items()})
+        traced = None if in_python else Traced.of(call, take_rows(inputs, 0))
     except _NEEDS_A_VALUE as error:
         raise ValueError(_explain(error, group.traced)) from error
     rows = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel().tolist()
     places = dict(zip(identify_runs(group.name, inputs), rows, strict=True))
-    return GroupPlan(group, Workload(run, traced, inputs, width), places)
+    return GroupPlan(group, call, Workload(call, traced, inputs, width), places, value_names)
 
 
 def _check_traceable(name: str, values: np.ndarray) -> None:
@@ -90,7 +152,6 @@ def _check_traceable(name: str, values: np.ndarray) -> None:
 
 def _explain(error: Exception, traced: tuple[str, ...]) -> str:
     cause = f"the function needs the value of a traced number ({str(error).splitlines()[0].rstrip('.')})"
+    setting = f"If that is a setting, name it in static={list(traced)}, at a compilation for each value. "
     advice = "It is compiled, so it must use jax.numpy and return arrays, without float(), `if` or NumPy on them"
-    if not traced:
-        return f"{cause}. {advice}"
-    return f"{cause}. If that is a setting, name it in static={list(traced)}, at a compilation for each value. {advice}"
+    return f"{cause}. {setting if traced else ''}{advice}. {_PLAIN_PYTHON}"

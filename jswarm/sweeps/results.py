@@ -1,7 +1,8 @@
 """From the outputs of runs to the columns of a table."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import jax
@@ -17,9 +18,19 @@ class Chunk:
     group: str
     digest: str
     static: dict[str, Any]
+    value_names: dict[str, dict[float, Any]]
     environment: dict[str, Any]
     inputs: dict[str, np.ndarray]
     values: dict[str, np.ndarray]
+    file: str = ""
+
+    @property
+    def ran_on(self) -> str:
+        return "{device} ({machine}), width {width}, jax {jax}, jswarm {jswarm}".format(**self.environment)
+
+
+def list_runs(chunks: Iterable[Chunk]) -> set[tuple]:
+    return {run for chunk in chunks for run in identify_runs(chunk.group, chunk.inputs)}
 
 
 def identify_runs(group: str, inputs: Mapping[str, np.ndarray]) -> list[tuple]:
@@ -28,28 +39,37 @@ def identify_runs(group: str, inputs: Mapping[str, np.ndarray]) -> list[tuple]:
     return [(group, *run) for run in zip(*(inputs[name].tolist() for name in names), strict=True)]
 
 
-def name_outputs(outputs: Any, settings: Collection[str]) -> tuple[tuple[str, ...], list[jax.Array]]:
-    """The column names and arrays of one run's outputs. A nested name is joined with dots; a bare array is `value`."""
+def name_outputs(outputs: Any, settings: Collection[str], in_python: bool) -> dict[str, Any]:
+    """One run's outputs by column. A nested name is joined with dots, and a bare array is `value`."""
+
+    def is_curve(node: Any) -> bool:
+        return in_python and isinstance(node, list) and all(isinstance(item, Real) for item in node)
+
     # JAX would sort a dict, and the columns should come in the order in which they were written.
     parts = [{name: part} for name, part in outputs.items()] if isinstance(outputs, dict) else [outputs]
-    columns: dict[str, jax.Array] = {}
-    for path, leaf in (pair for part in parts for pair in jax.tree.leaves_with_path(part)):
+    columns: dict[str, Any] = {}
+    for path, leaf in (pair for part in parts for pair in jax.tree.leaves_with_path(part, is_leaf=is_curve)):
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "value"
-        if name == "seed" or name in settings or name in columns:
+        if name in ("seed", "ran_on") or name in settings or name in columns:
             raise ValueError(f"the function returns {name!r}, which is already the name of a column")
-        if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
-            raise ValueError(f"the function must return numbers and arrays, but {name} is {leaf!r}")
-        array = jnp.asarray(leaf)
-        if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
-            raise ValueError(f"a table holds real numbers and booleans, but {name} has type {array.dtype}")
-        # Neither pandas nor Parquet knows bfloat16.
-        narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
-        columns[name] = array.astype(jnp.float32) if narrow else array
+        columns[name] = _as_column(name, leaf, in_python)
     if not columns:
         raise ValueError("the function returns nothing: it should return a dict of numbers and arrays")
     if "diverged" in columns and (columns["diverged"].shape or columns["diverged"].dtype != bool):
         raise ValueError("the function returns 'diverged', which must be a single boolean")
-    return tuple(columns), list(columns.values())
+    return columns
+
+
+def _as_column(name: str, leaf: Any, in_python: bool) -> np.ndarray | jax.Array:
+    if in_python and isinstance(leaf, str):
+        return np.array(leaf, dtype=object)
+    if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float | list):
+        raise ValueError(f"the function must return numbers and arrays, but {name} is {leaf!r}")
+    array = np.asarray(leaf) if in_python else jnp.asarray(leaf)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise ValueError(f"a table holds real numbers and booleans, but {name} has type {array.dtype}")
+    # Neither pandas nor Parquet knows bfloat16.
+    return array.astype(np.float32) if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4 else array
 
 
 def mark_diverged(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -85,8 +105,11 @@ def build_table(
     for name in sorted(names, key=lambda name: name == "diverged"):
         pieces = [(rows, chunk.values[name][wanted]) for rows, wanted, chunk in parts if name in chunk.values]
         columns[name] = _fill_column(length, pieces)
-    table = pd.DataFrame(columns)
     environments = {str(chunk.environment): chunk.environment for *_, chunk in parts}
+    if len(environments) > 1:
+        origins = [(rows, np.full(len(rows), chunk.ran_on, dtype=object)) for rows, _, chunk in parts]
+        columns["ran_on"] = _fill_column(length, origins)
+    table = pd.DataFrame(columns)
     table.attrs = {"settings": settings, "environments": list(environments.values())}
     return table
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-RESERVED = ("seed", "diverged")
+RESERVED = ("seed", "diverged", "ran_on")
 MOST_RUNS = 10_000_000
 
 type Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]

@@ -1,7 +1,7 @@
 """`sweep`: a function of a key and settings, run for every seed and setting."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jswarm.sweeps.engine import Progress, open_dispatcher, run_workloads
-from jswarm.sweeps.plan import plan_group
+from jswarm.sweeps.engine import Dispatcher, Progress, open_dispatcher, run_workloads, tracing_for
+from jswarm.sweeps.plan import GroupPlan, plan_group
 from jswarm.sweeps.program import take_rows
-from jswarm.sweeps.results import Chunk, build_table, identify_runs, mark_diverged
+from jswarm.sweeps.results import Chunk, build_table, list_runs
 from jswarm.sweeps.resume import find_saved
 from jswarm.sweeps.settings import Grid, expand_grid, expand_seeds, group_settings
 from jswarm.sweeps.store import SweepFolder
@@ -54,7 +54,8 @@ def sweep(
     Returns:
         A row for each setting and seed, with the columns `seed`, the settings, the values and `diverged`. An array
         is one cell. `diverged` marks a run whose results are NaN or infinite, unless the function returns its own.
-        `attrs["environments"]` lists the versions, hardware and widths that made the rows.
+        `attrs["environments"]` lists the versions, hardware and widths that made the rows; if there are several, the
+        column `ran_on` has each row's.
 
     Example:
         >>> table = sweep(lambda key, scale: {"draw": scale * jax.random.normal(key)}, 8, {"scale": [1.0, 2.0]})
@@ -65,28 +66,33 @@ def sweep(
     static, traced = ([names] if isinstance(names, str) else names for names in (static, traced))
     settings = expand_grid(grid, len(seed_list), static)
     groups = group_settings(settings, static, traced)
-    plans = [plan_group(function, group, settings, seed_list, width) for group in groups]
     folder = None if out is None else SweepFolder(out)
-    chunks = find_saved(folder, plans) if folder else []
-    saved = {run for chunk in chunks for run in identify_runs(chunk.group, chunk.inputs)}
-    workloads = {
-        replace(plan.workload, inputs=take_rows(plan.workload.inputs, np.array(missing))): plan
-        for plan in plans
-        if (missing := [row for row, run in enumerate(plan.places) if run not in saved])
-    }
+    with tracing_for(devices):
+        plans = [plan_group(function, group, settings, seed_list, width, False) for group in groups]
+        with closing(open_dispatcher(devices, scheduler)) as dispatcher:
+            chunks = find_saved(folder, plans, dispatcher) if folder else []
+            chunks += _run_missing(plans, list_runs(chunks), dispatcher, folder, progress or (lambda done, total: None))
+    if folder:
+        folder.tidy()
     places = {run: place for plan in plans for run, place in plan.places.items()}
-    report, done = progress or (lambda done, total: None), len(places.keys() & saved)
-    report(done, len(places))
-    with closing(open_dispatcher(devices, scheduler)) as dispatcher:
-        for workload, rows, finished in run_workloads(list(workloads), dispatcher):
-            plan, inputs = workloads[workload], take_rows(workload.inputs, rows)
-            values = mark_diverged(dict(zip(finished.outputs.names, finished.outputs.arrays, strict=True)))
-            # The digest reads all the data, so only a sweep that is saved pays for it.
-            digest = plan.digest if folder else ""
-            chunks.append(Chunk(plan.group.name, digest, plan.group.labels, finished.environment, inputs, values))
-            if folder:
-                folder.write(chunks[-1])
-            done += rows.stop - rows.start
-            report(done, len(places))
     shown = [{name: item.label for name, item in setting.items()} for setting in settings]
     return build_table(shown, np.repeat(np.arange(len(settings)), len(seed_list)), places, chunks)
+
+
+def _run_missing(
+    plans: list[GroupPlan], saved: set[tuple], dispatcher: Dispatcher, folder: SweepFolder | None, progress: Progress
+) -> Iterator[Chunk]:
+    missing = {plan: np.array([row for row, run in enumerate(plan.places) if run not in saved]) for plan in plans}
+    workloads = {plan.on(take_rows(plan.workload.inputs, rows)): plan for plan, rows in missing.items() if rows.size}
+    if folder and workloads:
+        folder.put(None, b"")
+    total = sum(len(plan.places) for plan in plans)
+    progress(done := total - sum(map(len, missing.values())), total)
+    for workload, rows, finished in run_workloads(list(workloads), dispatcher):
+        plan = workloads[workload]
+        for chunk in plan.chunks(take_rows(workload.inputs, rows), finished):
+            # The digest costs a trace and reads all the data, so only a sweep that is saved pays for it.
+            if folder:
+                folder.write(replace(chunk, digest=plan.digest))
+            yield chunk
+        progress(done := done + rows.stop - rows.start, total)

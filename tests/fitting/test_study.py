@@ -93,6 +93,8 @@ def test_a_study_can_start_its_swarm_from_the_models_initialiser(sweep, tmp_path
         (OWN + "[grid]\nshift = 0.5", "rate"),
         (OWN + "[grid]\nrate = 0.5\n" + REPORT.replace("value", "valeu"), "did you mean 'value'"),
         (OWN + "[grid]\nrate = 0.5\n" + REPORT.replace("lower", "less"), "'lower' or 'higher'"),
+        (OWN + "[grid]\nrate = 0.5\n" + REPORT.replace("loss", "los"), "did you mean 'loss'"),
+        (OWN + "[grid]\nrate = [0.5, 1]\n" + REPORT + "baseline = 2", "exactly one of"),
         ('function = "own.py:rnu"', "did you mean 'run'"),
         ('function = "absent.py:run"', "No such file"),
     ],
@@ -105,9 +107,22 @@ def test_a_mistake_is_refused_in_one_line_before_any_work(sweep, tmp_path, text,
 
 
 def test_a_folder_of_other_work_is_left_alone(sweep, tmp_path):
+    (tmp_path / "chunks").mkdir()
+    (tmp_path / "chunks" / "part-1.txt").write_text("mine")
     status, _, err = sweep(OWN + "[grid]\nrate = 0.5", "--out", str(tmp_path))
     assert (status, "not written by" in err) == (2, True)
-    assert not (tmp_path / "chunks").exists()
+    assert len(list((tmp_path / "chunks").iterdir())) == 1
+
+
+def test_a_report_replaces_only_what_it_wrote(sweep, tmp_path):
+    sweep(OWN + "[grid]\nrate = [0.1, 0.5]\n" + REPORT)
+    mine = [tmp_path / "study" / name for name in ("heatmap.png", "curve-mine.png", "summary.tex", "comparison.md")]
+    for path in mine:
+        path.write_text("mine")
+    status, _, err = sweep(OWN + "[grid]\nrate = 0.5")
+    assert [path.read_text() for path in mine] == ["mine"] * 4
+    assert (status, "the new one is summary-2.tex" in err) == (0, True)
+    assert [(tmp_path / "study" / name).exists() for name in ("summary-2.tex", "comparison.tex")] == [True, False]
 
 
 def test_check_passes_here_and_times_the_scaling(capsys, monkeypatch):

@@ -3,9 +3,11 @@ import runpy
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from distributed import Client, LocalCluster
@@ -45,18 +47,28 @@ def test_killed_on_four_devices_and_resumed_on_fewer(tmp_path, on_one_device):
     assert sum(pq.read_metadata(path).num_rows for path in tmp_path.glob("chunks/*.parquet")) == 2 * SEEDS
 
 
-def test_dask_gives_the_same_table_though_a_worker_is_killed(tmp_path, on_one_device):
+def kill_midway(victims):
+    def progress(done, total):
+        if victims and total / 4 <= done < total:
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    return progress
+
+
+def test_dask_survives_killed_workers_and_gives_an_accelerator_to_one_of_them(tmp_path, on_one_device, monkeypatch):
+    def process(key):
+        return jax.experimental.io_callback(lambda: time.sleep(0.1) or np.int32(os.getpid()), np.int32(0))
+
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
         victims = [min(client.run(os.getpid).values())]
-
-        def kill_midway(done, total):
-            if victims and total / 4 <= done < total:
-                os.kill(victims.pop(), signal.SIGKILL)
-
-        table = sweep(scheduler=cluster.scheduler_address, out=tmp_path, progress=kill_midway)
+        table = sweep(scheduler=cluster.scheduler_address, out=tmp_path, progress=kill_midway(victims))
         assert not victims
         assert_frame_equal(table, on_one_device, check_exact=True)
-        assert_frame_equal(sweep(scheduler=client), on_one_device, check_exact=True)
-        assert client.status == "running"
+
+        client.wait_for_workers(2)
+        monkeypatch.setattr("jswarm.sweeps.cluster._start_jax", lambda: "gpu")
+        (owner,) = set(jswarm.sweep(process, 4, scheduler=client).value)
+        processes = jswarm.sweep(process, 16, scheduler=client, progress=kill_midway([owner])).value
+        assert (processes.nunique(), owner in set(processes), client.status) == (2, True, "running")
     assert_frame_equal(sweep(out=tmp_path), on_one_device, check_exact=True)

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import jswarm
+from jswarm.backend.device import assume
 from jswarm.sweeps import program
-from jswarm.sweeps.program import fit_width
 
 
 def draw(key, scale=1.0, length=3):
@@ -122,21 +122,47 @@ def test_map_runs_equals_vmap_on_pytrees_with_keys():
         jswarm.map_runs(run, {**inputs, "x": np.zeros((8, 2))})
 
 
-def test_an_accelerator_gets_as_many_runs_as_its_memory_holds(monkeypatch):
-    def width_for(memory, runs):
-        monkeypatch.setattr(program, "accelerator_memory", lambda device: memory)
-        table = jswarm.sweep(lambda key: jnp.full(1000, 0.5), runs, devices=jax.local_devices()[:1])
-        return table.attrs["environments"][0]["width"]
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Sweeps on a device that claims some memory, and runs out past some width. It lists the widths compiled."""
 
-    assert width_for(1e9, runs=1025) == 513
-    # A run's result alone takes 4,000 bytes.
-    assert 10 <= width_for(100_000, runs=100) <= 15
+    def sweep(runs, memory=1e9, compiles_up_to=2000, runs_up_to=2000, **options):
+        def exhausted(*arguments):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+
+        def compile(*arguments):
+            widths.append(width := arguments[-1])
+            if width > compiles_up_to:
+                exhausted()
+            return real(*arguments) if width <= runs_up_to else exhausted
+
+        widths, real = [], program._compile
+        with monkeypatch.context() as patch, assume("tpu"):
+            patch.setattr(program, "device_memory", lambda device: memory)
+            patch.setattr(program, "_compile", compile)
+            table = jswarm.sweep(thousand, runs, devices=jax.local_devices()[:1], **options)
+        np.testing.assert_array_equal(np.stack(table.value)[:, 0], np.arange(runs))
+        return widths
+
+    def thousand(key):
+        return jnp.full(1000, jax.random.key_data(key)[1])
+
+    return sweep
 
 
-def test_the_width_shrinks_until_it_fits():
-    assert fit_width(1024, lambda width: 100 + 10 * width, bytes_free=20_000) == 1024
-    assert 80 <= fit_width(1024, lambda width: 100 + 10 * width, bytes_free=1000) <= 90
-    assert fit_width(1024, lambda width: 5000, bytes_free=1000) == 1
+def test_an_accelerator_gets_as_many_runs_as_its_memory_holds(accelerator):
+    assert accelerator(1025) == [513]
+    # A run's result alone takes 4,000 bytes, and 60,000 may be used.
+    assert accelerator(100, memory=100_000) == [2, 13]
+
+
+def test_the_width_halves_when_memory_runs_out(accelerator):
+    assert accelerator(50, compiles_up_to=30, runs_up_to=20) == [50, 25, 13]
+    assert accelerator(3, memory=1000, compiles_up_to=1) == [2, 1]
+    with pytest.raises(ValueError, match="too small for a width of 1"):
+        accelerator(3, compiles_up_to=0)
+    with pytest.raises(ValueError, match="leave width= out"):
+        accelerator(50, compiles_up_to=30, width=50)
 
 
 @pytest.mark.parametrize(
