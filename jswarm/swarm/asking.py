@@ -1,74 +1,51 @@
-"""Ask and tell: a step taken apart, for losses that JAX cannot trace.
+"""The user's side of ask and tell.
 
 Outside `jit`, `ask` returns only the points that need a score. Under it shapes are fixed, so it returns all of them,
-and `tell` ignores the losses that were not needed.
+and `tell` ignores the losses that were not needed. `wanted` marks the rows that are handed out; None is all.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.core.keys import fast_key
 from jswarm.core.trees import is_traced
+from jswarm.swarm.scores import Scores, split_losses, with_remainders
+from jswarm.swarm.shapes import Points
 from jswarm.swarm.space import Space
-from jswarm.swarm.state import Info, Scores, State
-
-if TYPE_CHECKING:
-    from jswarm.swarm.optimizer import Optimizer
-
-
-def ask(optimizer: "Optimizer", state: State) -> Any:
-    points = _unflatten(state.space, (state.positions, state.bests)[: 1 + state.noisy])
-    wanted = _wanted(optimizer, state)
-    return points if wanted is None else jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[wanted]), points)
-
-
-def tell(optimizer: "Optimizer", key: jax.Array, state: State, losses: Any, violations: Any) -> tuple[State, Info]:
-    if (violations is None) != (state.best_score.violation is None):
-        raise ValueError("tell takes violations if, and only if, init was called with constrained=True")
-    wanted, total = _wanted(optimizer, state), optimizer.particles * (1 + state.noisy)
-    asked = total if wanted is None else int(wanted.sum())
-
-    def for_all_points(values: Any) -> Any:
-        values = (jnp if is_traced(values) or isinstance(values, jax.Array) else np).asarray(values, state.loss.dtype)
-        if values.shape == (total,):
-            return values
-        if values.shape != (asked,) or wanted is None:
-            raise ValueError(f"ask gave {asked} points, so tell needs {asked} numbers, not shape {values.shape}")
-        return values[np.maximum(np.cumsum(wanted) - 1, 0)]
-
-    return _tell(
-        optimizer, key, state, for_all_points(losses), violations if violations is None else for_all_points(violations)
-    )
-
-
-def _wanted(optimizer: "Optimizer", state: State) -> np.ndarray | None:
-    """Which points need a score; None for all of them."""
-    if optimizer.round_sizes(state.noisy) == (optimizer.particles, 0) or is_traced(state.pending):
-        return None
-    wanted = np.asarray(state.pending)
-    return np.append(wanted, np.full(len(wanted), not state.retrying)) if state.noisy else wanted
+from jswarm.swarm.state import State
 
 
 @jax.jit
-def _unflatten(space: Space, points: tuple[jax.Array, ...]) -> Any:
+def stacked(space: Space, *points: Points) -> Any:
+    """The user's pytree, with a row in each leaf for each point."""
     return jax.vmap(space.unflatten)(jnp.concatenate(points))
 
 
-@jax.jit
-def _tell(
-    optimizer: "Optimizer", key: jax.Array, state: State, losses: jax.Array, violations: jax.Array | None
-) -> tuple[State, Info]:
-    key, count = fast_key(key), optimizer.particles
-    scores = Scores.of(losses, violations if violations is None else jnp.maximum(violations, 0))
-    told = optimizer.absorb(state, scores[:count])
-    if state.noisy:
-        rescored = optimizer.absorb(state, scores[:count], scores[count:])
-        told = jax.lax.cond(state.retrying, lambda: told, lambda: rescored)
-    if (due := optimizer.retries(told)) is None:
-        return optimizer.conclude(key, told)
-    again = optimizer.retry(told).replace(retrying=jnp.array(True))
-    waiting = due & ~told.retrying & again.pending.any()
-    return jax.lax.cond(waiting, lambda: (again, Info.of(told)), lambda: optimizer.conclude(key, told))
+def handed_out(points: Any, wanted: np.ndarray | None) -> Any:
+    return points if wanted is None else jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[wanted]), points)
+
+
+def taken_in(state: State, losses: Any, violations: Any, wanted: np.ndarray | None, total: int) -> tuple[State, Scores]:
+    """What the user told, with a row for each of `total` points, and a state that can hold all its digits."""
+    if (violations is None) != (state.best_score.violation is None):
+        raise ValueError("tell takes violations if, and only if, init was called with constrained=True")
+    asked, dtype = total if wanted is None else int(wanted.sum()), state.loss.dtype
+
+    def for_all_points(values: Any, most_axes: int) -> Any:
+        values = (jnp if is_traced(values) else np).asarray(values)
+        if not 0 < values.ndim <= most_axes or len(values) not in (total, asked):
+            raise ValueError(f"ask gave {asked} points, so tell needs {asked} numbers, not shape {values.shape}")
+        return values if wanted is None or len(values) == total else values[np.maximum(np.cumsum(wanted) - 1, 0)]
+
+    losses = for_all_points(losses, 1)
+    remainder: Any = None
+    if losses.dtype.itemsize > dtype.itemsize:
+        losses, remainder = split_losses(losses.astype(float))
+        state = state if state.best_score.remainder is not None else with_remainders(state)
+    if violations is not None:
+        violations = for_all_points(violations, 2).astype(dtype).reshape(total, -1)
+        if (known := state.best_score.constraints) is not None and len(known) != violations.shape[1]:
+            raise ValueError(f"tell got {violations.shape[1]} constraints: give that number to init as `constrained`")
+    return state, Scores(loss=losses.astype(dtype), remainder=remainder, constraints=violations)

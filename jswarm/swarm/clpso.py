@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jswarm.swarm.pso import Swarm
+from jswarm.swarm.settings import require_number
+from jswarm.swarm.shapes import Points
 from jswarm.swarm.state import State
 
 
@@ -17,14 +19,20 @@ class CLPSO(Swarm):
         refresh_after: A particle takes new teachers after this many steps without improving.
     """
 
+    stored_as = "clpso"
+
     inertia: Any = 0.6
     cognitive: Any = 1.49445
     social: Any = 0.0
     max_velocity: Any = "auto"
     refresh_after: Any = 7
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("refresh_after", self.refresh_after, least=1)
+
     def start(self, key: jax.Array, state: State) -> State:
-        return super().start(key, state).replace(memory=self._teachers(key, state))
+        return state.replace(memory=self._teachers(key, state))
 
     def move(self, key: jax.Array, state: State) -> State:
         teacher_key, move_key = jax.random.split(key)
@@ -32,10 +40,10 @@ class CLPSO(Swarm):
         teachers = jnp.where(stale[:, None], self._teachers(teacher_key, state), state.memory)
         return super().move(move_key, state.replace(memory=teachers))
 
-    def guides(self, key: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
+    def guides(self, key: jax.Array, state: State) -> tuple[Points, Points]:
         return jnp.take_along_axis(state.bests, state.memory, axis=0), super().guides(key, state)[1]
 
-    def _teachers(self, key: jax.Array, state: State) -> jax.Array:
+    def _teachers(self, key: jax.Array, state: State) -> Points:
         count, dimensions = state.bests.shape
         rival_key, learn_key, forced_key = jax.random.split(key, 3)
         own = jnp.arange(count, dtype=jnp.int32)[:, None]
@@ -50,5 +58,9 @@ class CLPSO(Swarm):
 
 
 def clpso(particles: int = 40, **settings: Any) -> CLPSO:
-    """Comprehensive learning PSO. It takes `refresh_after`, and every setting of `Swarm` and `Optimizer`."""
+    """Comprehensive learning PSO. It takes `refresh_after`, and every setting of `Swarm` and `Optimizer`.
+
+    >>> jswarm.clpso(20, refresh_after=5).refresh_after
+    5
+    """
     return CLPSO(particles=particles, **settings)

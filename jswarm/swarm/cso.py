@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.keys import uniform_pair
+from jswarm.backend.draws import uniform_pair
 from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.settings import require_number
+from jswarm.swarm.shapes import Scalar
 from jswarm.swarm.state import State
 
 
@@ -19,10 +21,13 @@ class CSO(Optimizer):
         social: phi, the pull to the swarm's mean.
     """
 
+    stored_as = "cso"
+
     social: Any = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_number("social", self.social)
         if self.particles % 2:
             raise ValueError(f"cso pairs its particles, so it needs an even number, not {self.particles}")
 
@@ -32,7 +37,7 @@ class CSO(Optimizer):
     def start(self, key: jax.Array, state: State) -> State:
         return state.replace(pending=jnp.arange(self.particles) < self.round_sizes(state.noisy)[0])
 
-    def retries(self, state: State) -> jax.Array | None:
+    def retries(self, state: State) -> Scalar | None:
         # A new swarm is scored in two halves.
         return None if state.noisy else state.age == 0
 
@@ -57,5 +62,9 @@ class CSO(Optimizer):
 
 
 def cso(particles: int = 100, **settings: Any) -> CSO:
-    """The competitive swarm, for thousands of dimensions. It takes `social`, and every setting of `Optimizer`."""
+    """The competitive swarm, for thousands of dimensions. It takes `social`, and every setting of `Optimizer`.
+
+    >>> jswarm.cso(100).round_sizes(noisy=False)[0]
+    50
+    """
     return CSO(particles=particles, **settings)

@@ -6,49 +6,68 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.struct import static
+from jswarm.core.struct import Struct, static
 from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.shapes import Point
 from jswarm.swarm.state import State
+
+
+class Wrapped(Struct):
+    """An algorithm's state. It works on `(x - origin) / unit`, so that it does not depend on the user's units."""
+
+    inner: Any
+    origin: Point
+    unit: Point
 
 
 class Evosax(Optimizer):
     """The algorithm proposes the points. Pytrees, walls, bests, budgets and restarts are jswarm's."""
+
+    stored_as = "evosax"
 
     algorithm: type = static()
     options: tuple[tuple[str, Any], ...] = static(())
     params: dict[str, Any]
 
     def start(self, key: jax.Array, state: State) -> State:
-        return state.replace(memory=self._seeded(key, state))
+        # A step size that the user gives is in their units, along the widest coordinate.
+        unit = state.units / (state.units.max() if "std_init" in self.params else 2)
+        return self._seeded(key, state.replace(memory=Wrapped(inner=None, origin=state.space.start, unit=unit)))
 
     def move(self, key: jax.Array, state: State) -> State:
         seed_key, tell_key, ask_key = jax.random.split(key, 3)
-        algorithm, params = self._build(state)
+        (algorithm, params), memory = self._build(state), state.memory
 
         def told() -> Any:
-            memory, _ = algorithm.tell(tell_key, state.positions, _fitness(state), state.memory, params)
-            return _like(memory, state.memory)
+            inner, _ = algorithm.tell(tell_key, _scaled(state), _fitness(state), memory.inner, params)
+            return _like(inner, memory.inner)
 
         # The first points are jswarm's own, so they seed the algorithm in place of being told to it.
-        memory = jax.lax.cond(state.age == 0, lambda: self._seeded(seed_key, state), told)
-        positions, memory = algorithm.ask(ask_key, memory, params)
-        return state.replace(positions=positions.astype(state.space.dtype), memory=_like(memory, state.memory))
+        inner = jax.lax.cond(state.age == 0, lambda: self._seeded(seed_key, state).memory.inner, told)
+        points, inner = algorithm.ask(ask_key, inner, params)
+        positions = memory.origin[None] + memory.unit[None] * points.astype(state.space.dtype)
+        return state.replace(positions=positions, memory=memory.replace(inner=_like(inner, memory.inner)))
 
     def _build(self, state: State) -> tuple[Any, Any]:
-        solution = jnp.zeros_like(state.best)
         with jax.ensure_compile_time_eval():
-            solution = jnp.zeros(solution.shape, solution.dtype)
+            solution = jnp.zeros(state.best.shape, state.best.dtype)
             algorithm = self.algorithm(population_size=self.particles, solution=solution, **dict(self.options))
             defaults = algorithm.default_params
+        if unknown := self.params.keys() - vars(defaults).keys():
+            raise ValueError(f"{self.algorithm.__name__} has no {min(unknown)!r}; it has {', '.join(vars(defaults))}")
         return algorithm, defaults.replace(**self.params)
 
-    def _seeded(self, key: jax.Array, state: State) -> Any:
+    def _seeded(self, key: jax.Array, state: State) -> State:
         algorithm, params = self._build(state)
         if "population" in inspect.signature(algorithm.init).parameters:
-            memory = algorithm.init(key, state.positions, _fitness(state), params)
+            inner = algorithm.init(key, _scaled(state), _fitness(state), params)
         else:
-            memory = algorithm.init(key, state.leader, params)
-        return _like(memory, memory)
+            inner = algorithm.init(key, (state.leader - state.memory.origin) / state.memory.unit, params)
+        return state.replace(memory=state.memory.replace(inner=_like(inner, inner)))
+
+
+def _scaled(state: State) -> jax.Array:
+    return (state.positions - state.memory.origin[None]) / state.memory.unit[None]
 
 
 def _fitness(state: State) -> jax.Array:
@@ -80,6 +99,12 @@ def from_evosax(
         params: Changes to its `default_params`, such as `{"std_init": 0.3}`. They can be traced.
         options: Further arguments of its constructor.
         **settings: Any setting of `Optimizer`.
+
+    It sees each coordinate in units of a quarter of the starting range, unless you give `std_init`.
+
+    >>> from evosax.algorithms import CMA_ES
+    >>> jswarm.from_evosax(CMA_ES, 16, bounds=(-5, 5)).particles
+    16
     """
     if not isinstance(algorithm, type):
         raise ValueError(f"from_evosax takes an algorithm's class, such as CMA_ES, not {algorithm!r}")

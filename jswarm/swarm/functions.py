@@ -50,6 +50,9 @@ def shifted(
         dimensions: The length of its argument.
         within: Each coordinate of the minimum is within this of 0.
         rotate: Whether to rotate it at random too.
+
+    >>> jswarm.shifted("sphere", key, 3)(jnp.zeros(3)).shape
+    ()
     """
     if isinstance(function, str) and function not in FUNCTIONS:
         raise ValueError(f"unknown test function {function!r}; choose from {', '.join(FUNCTIONS)}")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jswarm.backend.compiling import call_compiled, for_steps
+from jswarm.backend.device import exact_products
 from jswarm.core.jaxprs import largest_array
 from jswarm.core.keys import fast_key
 from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
@@ -16,9 +17,9 @@ from jswarm.core.tracing import Traced
 from jswarm.core.trees import frozen_flags
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.pso import default_swarm
+from jswarm.swarm.scores import Scores
 from jswarm.swarm.scoring import as_scores
-from jswarm.swarm.space import check_start
-from jswarm.swarm.state import Scores, State
+from jswarm.swarm.state import State
 
 
 class Result(Struct):
@@ -101,7 +102,7 @@ def minimize(
     if bounds is not None:
         optimizer = optimizer.replace(bounds=bounds)
         optimizer.__post_init__()
-    check_start(params, optimizer.bounds)
+    optimizer = optimizer.checked(params)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), params)
     noise = (jax.eval_shape(fast_key, key),) if noisy else ()
     search = _Search(
@@ -124,7 +125,8 @@ def minimize(
 
 
 def _score(loss: Callable[..., Any], constraints: Callable[[Any], Any] | None, params: Any, *key: jax.Array) -> Scores:
-    scores = as_scores(loss(params, *key), jnp.result_type(float))
+    with exact_products():
+        scores = as_scores(loss(params, *key), jnp.result_type(float))
     if constraints is None:
         return scores
     excess = sum(jnp.maximum(values, 0).sum() for values in jax.tree.leaves(constraints(params)))

@@ -7,12 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.keys import uniform_pair
+from jswarm.backend.draws import uniform_pair
 from jswarm.core.tracing import Traced
-from jswarm.swarm.basis import MOST_DIMENSIONS, Basis
+from jswarm.swarm.basis import LearnedBasis
 from jswarm.swarm.mutations import Mutations
-from jswarm.swarm.neighbourhoods import NEIGHBOURHOODS, social_guides
+from jswarm.swarm.neighbourhoods import check_neighbourhood, neighbours_of, social_guides
 from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.parts import Part, Pull
+from jswarm.swarm.settings import require_flag, require_number, require_some
+from jswarm.swarm.shapes import Points
 from jswarm.swarm.state import State
 from jswarm.swarm.walls import clamp
 
@@ -35,7 +38,14 @@ class Swarm(Optimizer):
         learn_basis: Draw r1 and r2 along learned axes. "auto" does so in up to 128 dimensions.
         basis_rate: The share of their covariance that a step replaces, times the dimensions.
         mutations: SMPSO's `Mutations`.
+
+    >>> class Centroid(jswarm.Swarm):
+    ...     def guides(self, key, state):
+    ...         return state.bests, state.bests.mean(axis=0)
+    >>> optimizer = Centroid(particles=20, inertia=0.6)
     """
+
+    stored_as = "pso"
 
     inertia: Any = 0.7298
     cognitive: Any = 1.49618
@@ -47,54 +57,64 @@ class Swarm(Optimizer):
     mutations: Mutations | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.mutations, Mutations | None):
+            raise ValueError(f"mutations must be jswarm.Mutations(...) or None, not {self.mutations!r}")
         super().__post_init__()
-        if isinstance(self.neighbourhood, str) and self.neighbourhood not in NEIGHBOURHOODS:
-            raise ValueError(f"unknown neighbourhood {self.neighbourhood!r}; choose from {', '.join(NEIGHBOURHOODS)}")
-        for name in ("inertia", "cognitive", "social", "max_velocity"):
-            if callable(value := getattr(self, name)) and not isinstance(value, Traced):
-                self.__dict__[name] = Traced.of(value, jax.ShapeDtypeStruct((), jnp.int32))
+        check_neighbourhood(self.neighbourhood, self.particles)
+        if self.learn_basis != "auto":
+            require_flag('learn_basis, unless it is "auto",', self.learn_basis)
+        for name in ("inertia", "cognitive", "social", "max_velocity", "basis_rate"):
+            if callable(value := getattr(self, name)):
+                if not isinstance(value, Traced):
+                    self.__dict__[name] = Traced.of(value, jax.ShapeDtypeStruct((), jnp.int32))
+            elif name != "max_velocity":
+                require_number(name, value, least=0 if name == "basis_rate" else -math.inf)
+            elif not (isinstance(value, str) and value == "auto"):
+                require_some('max_velocity, unless it is "auto" or a schedule,', value)
 
-    def guides(self, key: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
+    @property
+    def all_parts(self) -> list[Part]:
+        basis = LearnedBasis(rate=self.basis_rate, always=self.learn_basis != "auto") if self.learn_basis else None
+        return [*filter(None, [self.mutations, basis]), *super().all_parts]
+
+    def guides(self, key: jax.Array, state: State) -> tuple[Points, Points]:
         """Hook: p and g. Each has a row for every particle, or is one vector for all."""
         return state.bests, social_guides(self.neighbourhood, key, state)
 
-    def start(self, key: jax.Array, state: State) -> State:
-        if self.mutations is not None:
-            zero = jnp.zeros((), jnp.int32)
-            names = ("halvings", "personal_mutations", "global_mutations")
-            state = state.replace(counts={**dict.fromkeys(names, zero), **state.counts})
-        affordable = 1 < state.space.dimensions <= MOST_DIMENSIONS and state.space.binary is None
-        learns = affordable if self.learn_basis == "auto" else self.learn_basis
-        return state.replace(basis=Basis.identity(state)) if learns else state
-
-    def round_sizes(self, noisy: bool) -> tuple[int, int | None]:
-        return self.particles, 0 if self.mutations is None else self.mutations.weak_count(self.particles)
-
-    def retries(self, state: State) -> jax.Array | None:
-        return self.mutations.is_early(state) if self.mutations is not None and self.mutations.halve else None
-
-    def retry(self, state: State) -> State:
-        assert self.mutations is not None
-        return self.mutations.halved(state)
+    def neighbours(self, key: jax.Array, state: State) -> jax.Array:
+        """The indices of each particle's neighbours, with shape (particles, neighbours)."""
+        return neighbours_of(self.neighbourhood, key, state)
 
     def move(self, key: jax.Array, state: State) -> State:
-        pull_key, guide_key, mutation_key, bit_key = jax.random.split(key, 4)
-        personal, social = map(jnp.atleast_2d, self.guides(guide_key, state))
-        if self.mutations is not None:
-            state, personal, social = self.mutations.shrunk(mutation_key, state, personal, social)
+        pull_key, guide_key, part_key, bit_key = jax.random.split(key, 4)
         inertia, c1, c2 = (_now(value, state) for value in (self.inertia, self.cognitive, self.social))
         r1, r2 = uniform_pair(pull_key, state.positions.shape, state.space.dtype)
-        to_personal, to_social = personal - state.positions, social - state.positions
-        if state.basis is None:
-            pull = c1 * r1 * to_personal + c2 * r2 * to_social
-        else:
-            basis = state.basis.updated(state, _now(self.basis_rate, state))
-            pull = basis.back(c1 * r1 * basis.into(to_personal) + c2 * r2 * basis.into(to_social))
-            state = state.replace(basis=basis)
-        limit = jnp.minimum(self._speed_limit(state), state.space.far).reshape(1, -1)
+
+        def at_random(to_personal: Points, to_social: Points) -> Points:
+            return c1 * r1 * to_personal + c2 * r2 * to_social
+
+        personal, social = self._checked_guides(guide_key, state)
+        draw: Pull = at_random
+        for part in self.all_parts:
+            state, personal, social = part.steer(part_key, state, personal, social)
+            state, draw = part.pull(state, draw)
+            part_key = jax.random.fold_in(part_key, 1)
+        pull = draw(personal - state.positions, social - state.positions)
+        limit = jnp.minimum(self._speed_limit(state), state.space.largest).reshape(1, -1)
         velocities = clamp(inertia * state.velocities + pull, -limit, limit)
         moved = state.replace(positions=state.positions + velocities, velocities=velocities)
         return moved if state.space.binary is None else _redraw_bits(bit_key, moved, state.velocities + pull)
+
+    def _checked_guides(self, key: jax.Array, state: State) -> tuple[Points, Points]:
+        guides, (particles, dimensions) = self.guides(key, state), state.positions.shape
+        shapes = jax.tree.map(jnp.shape, guides)
+        allowed = [(particles, dimensions), (1, dimensions), (dimensions,)]
+        if not isinstance(guides, tuple | list) or len(guides) != 2 or any(shape not in allowed for shape in shapes):
+            raise ValueError(
+                f"{type(self).__name__}.guides must return two arrays, p and g, each of shape {allowed[0]} or "
+                f"{allowed[2]}, not {shapes}"
+            )
+        return jnp.atleast_2d(guides[0]), jnp.atleast_2d(guides[1])
 
     def _speed_limit(self, state: State) -> jax.Array:
         if isinstance(self.max_velocity, str):
@@ -122,7 +142,12 @@ def _redraw_bits(key: jax.Array, state: State, odds: jax.Array) -> State:
 
 
 def pso(particles: int = 40, **settings: Any) -> Swarm:
-    """Plain PSO with constriction coefficients. It takes every setting of `Swarm` and `Optimizer`."""
+    """Plain PSO with constriction coefficients. It takes every setting of `Swarm` and `Optimizer`.
+
+    >>> result = jswarm.minimize(lambda x: (x - 2) ** 2, 0.0, key, optimizer=jswarm.pso(10), steps=100)
+    >>> round(float(result.params), 2)
+    2.0
+    """
     return Swarm(particles=particles, **settings)
 
 
@@ -131,20 +156,33 @@ def smpso(particles: int = 40, **settings: Any) -> Swarm:
 
     It takes the settings of `Mutations`, `Swarm` and `Optimizer`. The coefficients are the paper's, w = 0.9 and
     c1 = c2 = 2, which are unstable without the speed limit.
+
+    >>> jswarm.smpso(halve=False).mutations.halve
+    False
     """
     staged = {field.name: settings.pop(field.name) for field in dataclasses.fields(Mutations) if field.name in settings}  # type: ignore[arg-type]
+    if staged and "mutations" in settings:
+        raise ValueError(f"give {min(staged)} to the Mutations that you pass, as they replace smpso's own")
     paper = {"inertia": 0.9, "cognitive": 2.0, "social": 2.0, "max_velocity": "auto", "mutations": Mutations(**staged)}
     return pso(particles, **(paper | settings))
 
 
 def default_swarm(particles: int = 40, **settings: Any) -> Swarm:
-    """What `minimize` uses unless told: PSO in a learned basis, led by the best twentieth, with restarts."""
+    """The strongest swarm here: PSO in a learned basis, led by the best twentieth, with restarts.
+
+    >>> jswarm.default_swarm().neighbourhood
+    'elite'
+    """
     parts = {"inertia": 0.6, "neighbourhood": "elite", "learn_basis": "auto", "restart_after": 50}
     return pso(particles, **(parts | settings))
 
 
 def constriction(cognitive: float = 2.05, social: float = 2.05) -> dict[str, Any]:
-    """Clerc and Kennedy's stable coefficients for pulls that sum to more than 4: `pso(**constriction(2.8, 1.3))`."""
+    """Clerc and Kennedy's stable coefficients for pulls that sum to more than 4: `pso(**constriction(2.8, 1.3))`.
+
+    >>> round(jswarm.constriction()["inertia"], 4)
+    0.7298
+    """
     total = cognitive + social
     if isinstance(total, int | float) and total <= 4:
         raise ValueError(f"constriction needs cognitive + social above 4, not {total}")

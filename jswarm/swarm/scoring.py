@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jswarm.backend.chunks import map_in_chunks
-from jswarm.swarm.state import Scores
+from jswarm.swarm.scores import Scores
+from jswarm.swarm.shapes import PerParticle, Point, Points
 
-type Scorer = Callable[[jax.Array], Scores]
+type Scorer = Callable[[Point], Scores]
 
 
 def as_scores(value: Any, dtype: Any) -> Scores:
@@ -23,10 +24,9 @@ def as_scores(value: Any, dtype: Any) -> Scores:
     return jax.tree.map(lambda value: jnp.asarray(value).astype(dtype), scores)
 
 
-def score_all(score: Scorer, points: jax.Array, chunk: int | None, devices: Sequence[Any] | None) -> Scores:
-    def on_one_device(points: jax.Array) -> Scores:
-        scores = map_in_chunks(score, points, chunk)
-        return Scores.of(scores.loss, scores.violation)
+def score_all(score: Scorer, points: Points, chunk: int | None, devices: Sequence[Any] | None) -> Scores:
+    def on_one_device(points: Points) -> Scores:
+        return map_in_chunks(score, points, chunk).cleaned()
 
     if devices is None or len(points) % len(devices):
         return on_one_device(points)
@@ -35,7 +35,7 @@ def score_all(score: Scorer, points: jax.Array, chunk: int | None, devices: Sequ
 
 
 def score_chosen(
-    score: Callable[[jax.Array], Scores], points: jax.Array, chosen: jax.Array, count: int | None, old: Scores
+    score: Callable[[Points], Scores], points: Points, chosen: PerParticle, count: int | None, old: Scores
 ) -> Scores:
     """`old` with new scores for the chosen points, and no others evaluated. `count` is their number, if it is fixed."""
     if count == len(points):
@@ -43,7 +43,7 @@ def score_chosen(
     (indices,) = jnp.nonzero(chosen, size=count or len(points))
 
     def put(scores: Scores, rows: jax.Array) -> Scores:
-        return jax.tree.map(lambda values, new: values.at[rows].set(new), scores, score(points[rows]))
+        return scores.put(rows, score(points[rows]))
 
     if count is not None:
         return put(old, indices)

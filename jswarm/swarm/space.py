@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jswarm.core.struct import Struct, static
-from jswarm.core.trees import frozen_flags, is_traced, per_leaf
+from jswarm.core.trees import frozen_flags
+from jswarm.swarm.bounds import for_each_leaf
+from jswarm.swarm.shapes import Point
 
 
 class Space(Struct):
@@ -17,7 +19,8 @@ class Space(Struct):
     Attributes:
         start: The user's point, inside the bounds.
         lower: The lower wall of each coordinate, or one number for all.
-        upper: Likewise. An open side has a far wall, at which squares are still finite.
+        upper: Likewise. An open side has a far wall, and integers have half a unit more, to round from.
+        closed: Whether the user bounded the coordinate on both sides.
     """
 
     structure: Any = static()
@@ -28,6 +31,7 @@ class Space(Struct):
     start: Any = None
     lower: Any = None
     upper: Any = None
+    closed: Any = None
 
     @classmethod
     def of(cls, params: Any, bounds: tuple[Any, Any] | None = None, frozen: Any = False) -> "Space":
@@ -43,9 +47,15 @@ class Space(Struct):
             bounded=bounds is not None,
             fixed=[array for array, flag in zip(arrays, flags, strict=True) if flag],
         )
-        lower, upper = bounds or (None, None)
-        lower, upper = space._wall(lower, -1), space._wall(upper, 1)
-        return space.replace(start=jnp.clip(space.flatten(params), lower, upper), lower=lower, upper=upper)
+        low, high = bounds or (None, None)
+        lower, upper = space.per_coordinate(low, "bounds", -math.inf), space.per_coordinate(high, "bounds")
+        closed = jnp.isfinite(lower) & jnp.isfinite(upper)
+        start = space.flatten(params)
+        # Far beyond the start in any units, and yet short of overflow.
+        far = jnp.clip(1e6 * jnp.abs(jnp.clip(start, lower, upper)).max(), space.far, space.largest)
+        lower, upper = space._wall(low, -1, far), space._wall(high, 1, far)
+        start = space._rounded(jnp.clip(start, lower, upper))
+        return space.replace(start=start, lower=lower, upper=upper, closed=closed)
 
     @property
     def searched(self) -> list[jax.ShapeDtypeStruct]:
@@ -69,16 +79,24 @@ class Space(Struct):
         return float(np.finfo(self.dtype).max) ** 0.45
 
     @property
+    def largest(self) -> float:
+        return float(np.finfo(self.dtype).max) / 4
+
+    @property
     def binary(self) -> np.ndarray | None:
         """Which coordinates are bits, or None if none is."""
-        kinds = [leaf.dtype == np.bool_ for leaf in self.searched]
-        return np.repeat(kinds, [leaf.size for leaf in self.searched]) if any(kinds) else None
+        return self._mask([leaf.dtype == np.bool_ for leaf in self.searched])
 
-    def flatten(self, params: Any) -> jax.Array:
+    @property
+    def whole(self) -> np.ndarray | None:
+        """Which coordinates are integers or bits, or None if none is."""
+        return self._mask([not jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in self.searched])
+
+    def flatten(self, params: Any) -> Point:
         leaves = self._searched(self.structure.flatten_up_to(params))
         return jnp.concatenate([jnp.ravel(jnp.asarray(leaf)).astype(self.dtype) for leaf in leaves])
 
-    def unflatten(self, vector: jax.Array) -> Any:
+    def unflatten(self, vector: Point) -> Any:
         """The pytree at `vector`, with the user's structure, shapes and dtypes."""
         pieces, fixed = iter(jax.lax.split(vector, [leaf.size for leaf in self.searched])), iter(self.fixed)
         return self.structure.unflatten(
@@ -89,7 +107,7 @@ class Space(Struct):
     def per_coordinate(self, setting: Any, name: str, default: float = math.inf) -> jax.Array:
         """A number, an array or a pytree as a vector. One number stays one number, which is cheaper to apply."""
         values = [default if value is None else value for value in self._per_leaf(setting, name)]
-        if all(value is values[0] for value in values) and jnp.ndim(jnp.asarray(values[0])) == 0:
+        if _is_one_number(values):
             return jnp.asarray(values[0], self.dtype)
         return self._join([jnp.asarray(value, self.dtype) for value in values], name)
 
@@ -97,7 +115,7 @@ class Space(Struct):
         return [item for item, flag in zip(items, self.frozen, strict=True) if not flag]
 
     def _per_leaf(self, setting: Any, name: str) -> list[Any]:
-        return self._searched(per_leaf(setting, self.structure.unflatten(self.leaves), name))
+        return self._searched(for_each_leaf(setting, self.structure.unflatten(self.leaves), name))
 
     def _join(self, values: list[jax.Array], name: str) -> jax.Array:
         pieces = []
@@ -108,46 +126,45 @@ class Space(Struct):
                 raise ValueError(f"{name} has shape {value.shape}, for a parameter of shape {leaf.shape}") from None
         return jnp.concatenate(pieces)
 
-    def _wall(self, bound: Any, side: int) -> jax.Array:
-        if self.is_real:
-            return jnp.clip(self.per_coordinate(bound, "bounds", side * self.far), -self.far, self.far)
-        walls = []
-        for value, leaf in zip(self._per_leaf(bound, "bounds"), self.searched, strict=True):
-            wall = jnp.asarray(side * self.far if value is None else value, self.dtype)
-            walls.append(_tighten(jnp.clip(wall, -self.far, self.far), leaf.dtype, side))
-        return self._join(walls, "bounds")
+    def _mask(self, kinds: list[bool]) -> np.ndarray | None:
+        return np.repeat(kinds, [leaf.size for leaf in self.searched]) if any(kinds) else None
+
+    def _rounded(self, point: Point) -> Point:
+        return point if self.whole is None else jnp.where(self.whole, jnp.round(point), point)
+
+    def _wall(self, bound: Any, side: int, far: jax.Array) -> jax.Array:
+        def wall(value: Any, dtype: Any) -> jax.Array:
+            value = jnp.asarray(side * math.inf if value is None else value, float)
+            value = jnp.where(jnp.isinf(value), side * far, jnp.clip(value, -self.largest, self.largest))
+            return _tighten(value, dtype, side, self.dtype)
+
+        values = self._per_leaf(bound, "bounds")
+        if self.is_real and _is_one_number(values):
+            return wall(values[0], self.dtype)
+        return self._join(
+            [wall(value, leaf.dtype) for value, leaf in zip(values, self.searched, strict=True)], "bounds"
+        )
+
+
+def _is_one_number(values: list[Any]) -> bool:
+    return all(value is values[0] for value in values) and (values[0] is None or jnp.asarray(values[0]).ndim == 0)
 
 
 def _cast(values: jax.Array, dtype: Any) -> jax.Array:
     return (values if jnp.issubdtype(dtype, jnp.floating) else jnp.round(values)).astype(dtype)
 
 
-def _tighten(wall: jax.Array, dtype: Any, side: int) -> jax.Array:
-    """The nearest value inside `wall` that `dtype` holds, so that no cast rounds a point out of bounds."""
+def _tighten(wall: jax.Array, dtype: Any, side: int, vector: np.dtype) -> jax.Array:
+    """The furthest value of the vector's type that a cast to `dtype` leaves inside `wall`."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(wall.dtype).max))
+        rounded = jnp.clip(wall, -largest, largest).astype(dtype)
+        outside = side * (rounded.astype(wall.dtype) - wall) > 0
+        return jnp.where(outside, jnp.nextafter(rounded, jnp.asarray(-side * jnp.inf, dtype)), rounded).astype(vector)
     if dtype == np.bool_:
-        return jnp.full_like(wall, side > 0)
-    if jnp.issubdtype(dtype, jnp.integer):
-        exact = 2.0 ** (jnp.finfo(wall.dtype).nmant + 1)
-        wall = jnp.clip(wall, max(jnp.iinfo(dtype).min, -exact), min(jnp.iinfo(dtype).max, exact))
-        return jnp.floor(wall) if side > 0 else jnp.ceil(wall)
-    largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(wall.dtype).max))
-    rounded = jnp.clip(wall, -largest, largest).astype(dtype)
-    outside = side * (rounded.astype(wall.dtype) - wall) > 0
-    return jnp.where(outside, jnp.nextafter(rounded, jnp.asarray(-side * jnp.inf, dtype)), rounded).astype(wall.dtype)
-
-
-def check_start(params: Any, bounds: tuple[Any, Any] | None) -> None:
-    """Refuses what would otherwise fail silently. Traced values cannot be checked."""
-    lower, upper = (per_leaf(side, params, "bounds") for side in bounds or (None, None))
-    for value, low, high in zip(jax.tree.leaves(params), lower, upper, strict=True):
-        if is_traced(value, low, high):
-            continue
-        array = np.asarray(value)
-        if array.dtype.kind in "OUS":
-            raise ValueError(f"parameters must be numbers or arrays, not {value!r}")
-        if np.isnan(array).any():
-            raise ValueError("the starting point holds NaN")
-        if array.dtype.kind in "iu" and not jax.enable_x64.value and (np.abs(array) > 2**24).any():
-            raise ValueError("integers beyond 2**24 need 64-bit mode: set JAX_ENABLE_X64=1")
-        if low is not None and high is not None and not np.all(np.asarray(low) <= np.asarray(high)):
-            raise ValueError(f"bounds must be (lower, upper) with lower <= upper, not ({low}, {high})")
+        return jnp.full(wall.shape, side > 0, vector)
+    exact = 2.0 ** (jnp.finfo(vector).nmant + 1)
+    wall = jnp.clip(wall, max(jnp.iinfo(dtype).min, -exact), min(jnp.iinfo(dtype).max, exact))
+    last = (jnp.floor(wall) if side > 0 else jnp.ceil(wall)).astype(vector)
+    # Without the half unit beyond them, the two ends would be drawn half as often as the other integers.
+    return jnp.where(jnp.abs(last) < exact / 4, jnp.nextafter(last + side / 2, last), last)

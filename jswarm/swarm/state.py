@@ -6,51 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jswarm.core.struct import Struct, static
+from jswarm.swarm.scores import Scores
+from jswarm.swarm.shapes import PerParticle, Point, Points, Scalar
 from jswarm.swarm.space import Space
-
-
-class Scores(Struct):
-    """Losses, and with constraints the amount by which each point breaks them. Feasible points rank first."""
-
-    loss: jax.Array
-    violation: jax.Array | None = None
-
-    @classmethod
-    def of(cls, loss: jax.Array, violation: jax.Array | None = None) -> "Scores":
-        """A loss that is not finite becomes the worst score there is."""
-        finite = jnp.isfinite(loss)
-        if violation is not None:
-            violation = jnp.where(finite & ~jnp.isnan(violation), violation, jnp.inf)
-        return cls(loss=jnp.where(finite, loss, jnp.inf), violation=violation)
-
-    def __getitem__(self, index: Any) -> "Scores":
-        return jax.tree.map(lambda values: values[index], self)
-
-    def beats(self, other: "Scores") -> jax.Array:
-        if self.violation is None or other.violation is None:
-            return self.loss < other.loss
-        return (self.violation < other.violation) | ((self.violation == other.violation) & (self.loss < other.loss))
-
-    def where(self, chosen: jax.Array, other: "Scores") -> "Scores":
-        return jax.tree.map(lambda ours, theirs: jnp.where(chosen, ours, theirs), self, other)
-
-    def ranks(self) -> jax.Array:
-        """0 for the best point, and so on. Ties go to the earlier one."""
-        count = len(self.loss)
-        # Comparing all pairs vectorises, and beats a sort for swarms of the usual size.
-        if count > 128:
-            return jnp.argsort(self.order()).astype(jnp.int32)
-        ours, theirs = self[:, None], self[None, :]
-        ahead = theirs.beats(ours) | (~ours.beats(theirs) & jnp.tri(count, k=-1, dtype=bool))
-        return ahead.sum(axis=1, dtype=jnp.int32)
-
-    def order(self) -> jax.Array:
-        """The indices of the points, best first."""
-        return jnp.lexsort(jax.tree.leaves(self))
-
-    def merit(self) -> jax.Array:
-        """One number for each point that sorts as the scores do."""
-        return self.loss if self.violation is None else self.ranks().astype(self.loss.dtype)
 
 
 class State(Struct):
@@ -66,33 +24,33 @@ class State(Struct):
         stalls: Steps since each particle's best improved; `swarm_stall`, since the best of them did.
         age: Steps since the last restart.
         steps: The planned length of the run.
-        extent: Half the width of the starting range in each coordinate.
+        extent: Half the width of the starting range in each coordinate: the search's unit of length.
         counts: Running totals of events, such as restarts, which go into the history.
-        memory: Whatever a variant's `start` returned.
+        memory: A variant's own state, from its `start`.
+        parts: Each part's own state, by its name.
     """
 
     space: Space
     noisy: bool = static()
-    positions: jax.Array
-    velocities: jax.Array
+    positions: Points
+    velocities: Points
     scores: Scores
-    bests: jax.Array
+    bests: Points
     best_scores: Scores
-    best: jax.Array
+    best: Point
     best_score: Scores
-    pending: jax.Array
-    retrying: jax.Array
-    stalls: jax.Array
-    swarm_stall: jax.Array
-    age: jax.Array
-    step: jax.Array
-    steps: jax.Array
-    evaluations: jax.Array
-    extent: jax.Array
-    counts: dict[str, jax.Array]
-    memory: Any = None
-    basis: Any = None
-    stall_watch: Any = None
+    pending: PerParticle
+    retrying: Scalar
+    stalls: PerParticle
+    swarm_stall: Scalar
+    age: Scalar
+    step: Scalar
+    steps: Scalar
+    evaluations: Scalar
+    extent: Point
+    counts: dict[str, Scalar]
+    memory: Any
+    parts: dict[str, Any]
 
     @property
     def params(self) -> Any:
@@ -100,16 +58,22 @@ class State(Struct):
         return self.space.unflatten(self.best)
 
     @property
-    def loss(self) -> jax.Array:
+    def loss(self) -> Scalar:
         return self.best_score.loss
 
     @property
-    def leader(self) -> jax.Array:
+    def leader(self) -> Point:
         """The best of the personal bests, the papers' g."""
-        return self.bests[jnp.argmin(self.best_scores.merit())]
+        return self.bests[self.best_scores.first()]
 
-    def counted(self, name: str, events: jax.Array) -> "State":
-        return self.replace(counts={**self.counts, name: self.counts[name] + jnp.sum(events, dtype=jnp.int32)})
+    @property
+    def units(self) -> Point:
+        """`extent`, safe to divide by where a coordinate cannot move."""
+        return jnp.where(self.extent > 0, self.extent, 1)
+
+    def counted(self, name: str, events: jax.Array | bool) -> "State":
+        """With the true `events` added to a count. A hook's `start` opens one with `counted(name, False)`."""
+        return self.replace(counts={**self.counts, name: self.counts.get(name, 0) + jnp.sum(events, dtype=jnp.int32)})
 
 
 class Info(Struct):
@@ -123,23 +87,28 @@ class Info(Struct):
         counts: Totals of mutations and restarts, and the best point's "violation" if there are constraints.
     """
 
-    loss: jax.Array
-    mean_loss: jax.Array
-    diversity: jax.Array
-    evaluations: jax.Array
-    counts: dict[str, jax.Array]
+    loss: Scalar
+    mean_loss: Scalar
+    diversity: Scalar
+    evaluations: Scalar
+    counts: dict[str, Scalar]
 
     @classmethod
     def of(cls, state: State) -> "Info":
         finite = jnp.isfinite(state.scores.loss)
         mean = jnp.mean(state.scores.loss, where=finite)
         # A sample of the coordinates is as telling as all of a large network's, and costs nothing.
-        sample = state.positions[:, :: -(-state.positions.shape[1] // 1024)]
+        stride = -(-state.positions.shape[1] // 1024)
+        sample = state.positions[:, ::stride]
+        # Squares of very large or small units would leave the range of a float.
+        widest = state.extent[::stride].max()
+        unit = jnp.where(widest > 0, widest, 1)
+        offsets = (sample - sample.mean(axis=0, keepdims=True)) / unit
         violation = {} if state.best_score.violation is None else {"violation": state.best_score.violation}
         return cls(
             loss=state.loss,
             mean_loss=jnp.where(finite.any(), mean, jnp.inf),
-            diversity=jnp.sqrt(jnp.mean(jnp.square(sample - sample.mean(axis=0, keepdims=True)))),
+            diversity=unit * jnp.sqrt(jnp.mean(jnp.square(offsets))),
             evaluations=state.evaluations,
             counts={**state.counts, **violation},
         )

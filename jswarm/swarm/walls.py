@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jswarm.swarm.shapes import Points
 from jswarm.swarm.space import Space
 
 WALLS = ("clip", "reflect", "wrap", "redraw")
@@ -14,9 +15,7 @@ def clamp(values: jax.Array, lower: jax.Array | float, upper: jax.Array | float)
     return jnp.where(values < upper, values, upper)
 
 
-def confine(
-    walls: str, key: jax.Array, space: Space, positions: jax.Array, velocities: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def confine(walls: str, key: jax.Array, space: Space, positions: Points, velocities: Points) -> tuple[Points, Points]:
     """Positions inside the bounds, and the velocities that they go on with."""
     lower, upper = (jnp.broadcast_to(wall, positions.shape) for wall in (space.lower, space.upper))
     nearest = clamp(positions, lower, upper)
@@ -29,7 +28,7 @@ def confine(
         return nearest, jnp.where(outside, rebound, velocities)
 
     width = upper - lower
-    closed = (lower > -space.far) & (upper < space.far) & (width > 0)
+    closed = jnp.broadcast_to(space.closed, width.shape) & (width > 0)
     if walls == "reflect":
         inside = jnp.where(closed, upper - jnp.abs((positions - lower) % (2 * width) - width), 2 * nearest - positions)
     elif walls == "wrap":

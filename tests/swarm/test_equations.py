@@ -7,7 +7,8 @@ import pytest
 from scipy.stats import chisquare
 
 import jswarm
-from jswarm.core.keys import fast_key, uniform_pair
+from jswarm.backend.draws import uniform_pair
+from jswarm.core.keys import fast_key
 from jswarm.swarm.space import Space
 from jswarm.swarm.walls import confine
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jswarm
 from jswarm.swarm.functions import FUNCTIONS
-from jswarm.swarm.state import Scores
+from jswarm.swarm.scores import Scores
 
 KEY, PSO = jax.random.key(0), jswarm.pso(10)
 
