@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jswarm.core.jaxprs import bind, interpret, trace
-from jswarm.models.network import Variables
+from jswarm.models.network import Keywords, Network, Variables
 from jswarm.pruning.axis import label_width, solve_widths
 from jswarm.pruning.flow import Flow, Step, by_path, with_leaves
 from jswarm.pruning.labels import Label
@@ -34,20 +34,38 @@ class Narrowed:
 
     model: Any
     shapes: tuple[tuple[str, Shape, Shape], ...]
+    network_kwargs: tuple[Keywords, Keywords] = dataclasses.field(default=({}, {}), compare=False)
 
     @classmethod
-    def of(cls, model: Any, before: Variables, after: Variables) -> "Narrowed":
+    def of(cls, network: Network, before: Variables, after: Variables) -> "Narrowed":
+        model, before, after = network.model, network.as_given(before), network.as_given(after)
         full = {path: jnp.shape(leaf) for path, leaf in by_path(before).items()}
         if isinstance(model, Narrowed):
             full |= {path: shape for path, shape, _ in model.shapes}
             model = model.model
         small = {path: jnp.shape(leaf) for path, leaf in by_path(after).items()}
-        return cls(model, tuple((path, full[path], shape) for path, shape in small.items() if shape != full[path]))
+        shapes = tuple((path, full[path], shape) for path, shape in small.items() if shape != full[path])
+        return cls(model, shapes, (network.train_kwargs, network.eval_kwargs))
+
+    def describe(self) -> list[Any]:
+        """What was cut, as plain JSON values."""
+        return [[path, list(full), list(small)] for path, full, small in self.shapes]
+
+    @classmethod
+    def described(cls, model: Any, description: Any, kwargs: tuple[Keywords, Keywords] = ({}, {})) -> "Narrowed":
+        """The original `model`, cut as `describe` said."""
+        return cls(model, tuple((path, tuple(full), tuple(small)) for path, full, small in description), kwargs)
 
     def init(self, *args: Any, **kwargs: Any) -> Variables:
         """New variables of the small shapes: a corner of the original model's."""
-        variables = self.model.init(*args, **kwargs)
+        return self.corner(self.model.init(*args, **kwargs))
+
+    def corner(self, variables: Variables) -> Variables:
+        """Variables of the pruned model's structure and shapes, from those of the original model."""
         leaves = by_path(variables)
+        for path, full, _ in self.shapes:
+            if (found := jnp.shape(leaves[path]) if path in leaves else None) != full:
+                raise ValueError(f"{path} was cut from shape {full}, but in this model it is {found}")
         return with_leaves(variables, {path: leaves[path][*map(slice, small)] for path, _, small in self.shapes})
 
     def apply(self, variables: Variables, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jswarm.core.trees import is_traced, require_count
-from jswarm.models.network import Network, Variables
+from jswarm.models.network import Variables, unpack
 from jswarm.pruning.amounts import asked_widths, check_amount, find_groups, limit_of, rounded
 from jswarm.pruning.batches import Batches
 from jswarm.pruning.budget import Allocation
@@ -24,8 +24,8 @@ from jswarm.pruning.structure import Structure, analyse
 
 def prune(
     model: Any,
-    variables: Variables | None,
-    x: Any,
+    variables: Any = None,
+    x: Any = None,
     *,
     keep: float | None = None,
     widths: Mapping[str, int] | Sequence[int] | int | None = None,
@@ -134,11 +134,10 @@ def prepare(
     model: Any, variables: Variables | None, x: Any, eval_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[Structure, Variables, Batches]:
     """Checks a user's model, variables and inputs, and finds the structure."""
-    network = Network.of(model, eval_kwargs=eval_kwargs)
-    if hasattr(network.model, "module_class") and not isinstance(variables, dict):
-        variables = network.model.variables(variables)  # an NNX module's own weights, or an `nnx.State`
-    if not isinstance(variables, Mapping) or "params" not in variables:
-        raise ValueError("variables must be a dict of all the model's collections, such as {'params': ...}")
+    if x is None:
+        variables, x = None, variables
+    trained = unpack(model, variables, eval_kwargs=eval_kwargs)
+    network, variables = trained.network, trained.network.collections(trained.variables)
     if is_traced(variables):
         raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use prune_path")
     variables, batches = jax.device_put(variables), Batches.of(x)
@@ -146,7 +145,7 @@ def prepare(
         if jax.dtypes.issubdtype(leaf.dtype, np.floating) and np.isnan(leaf).any():
             raise ValueError(f"{path} holds NaN, so the model cannot be pruned")
     try:
-        structure = analyse(network, variables, batches.example)
+        structure = analyse(network.pinned(variables, batches.example), variables, batches.example)
     except (flax.errors.FlaxError, TypeError, AttributeError) as error:
         shapes = jax.tree.map(lambda leaf: str(leaf.shape[1:]), batches.example)
         raise ValueError(

@@ -1,6 +1,5 @@
 """Turns masks into arrays that are really smaller, with a model that runs them."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Collection, Sequence
@@ -10,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.core.tracing import Keyed
-from jswarm.models.network import Network, Variables
+from jswarm.core.struct import static
+from jswarm.models.network import Network, Trained, Variables
 from jswarm.pruning.batches import Batches, count_bytes
 from jswarm.pruning.flow import by_path, with_leaves
 from jswarm.pruning.narrowed import Narrowed
@@ -19,13 +18,10 @@ from jswarm.pruning.report import Change, LayerReport, Report
 from jswarm.pruning.structure import Masks, Structure, analyse
 
 
-@dataclasses.dataclass(frozen=True)
-class Pruned:
+class Pruned(Trained):
     """A smaller model: `model.apply(variables, x)` runs it, and `report` says what was cut."""
 
-    model: Any
-    variables: Variables = dataclasses.field(repr=False)
-    report: Report
+    report: Report = static()
 
 
 def shrink(model: Any, variables: Variables, masks: Masks, x: Any, original: Variables | None = None) -> Pruned:
@@ -72,9 +68,9 @@ def shrunk(
         if "resized" in vars(type(model)):
             model = model.resized({layer.name: len(layer.kept) for layer in layers if layer.reason is None})
         else:
-            model = Narrowed.of(model, variables, small)
+            model = Narrowed.of(structure.network, variables, small)
 
-    network = dataclasses.replace(structure.network, _model=Keyed.of(model))
+    network = structure.network.running(model)
     report = Report(
         layers=tuple(layers),
         parameters=Change(structure.parameters(before), structure.parameters(after)),
@@ -83,7 +79,7 @@ def shrunk(
         error=output_error(structure.network, original, network, small, batches),
         rows=batches.rows,
     )
-    return Pruned(model, small, report)
+    return Pruned(network=network, variables=network.as_given(small), report=report)
 
 
 def output_error(network: Network, original: Variables, other: Network, changed: Variables, batches: Batches) -> float:
