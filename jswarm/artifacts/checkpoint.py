@@ -1,9 +1,8 @@
 """Saving a run part-way, and going on from exactly there."""
 
-import hashlib
 import json
 import os
-import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,107 +12,191 @@ import numpy as np
 import safetensors
 import safetensors.flax
 
+from jswarm.artifacts import swarm_state
+from jswarm.artifacts.run_identity import describe, from_version_1, vouches
+from jswarm.core import history
+from jswarm.core.driver import Job, Run
 from jswarm.core.files import write_whole
+from jswarm.core.formats import Format
 from jswarm.core.keys import is_key, without_key
-from jswarm.core.loop import Run
-from jswarm.core.struct import Struct
-from jswarm.core.tracing import Keyed, Traced
-from jswarm.models.network import Network
+from jswarm.core.trees import require_count
+from jswarm.swarm.state import State
 
-FORMAT, VERSION = "jswarm-state", 1
-# These change how a run is computed and not what it computes.
-_INCIDENTAL = {"chunk", "devices", "row_bytes", "shapes"}
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+FORMAT = Format("jswarm-state", 2, "a checkpoint")
+# The file's name for each part of a run. Below these come the user's own names, and optax's.
+_NAMES = {
+    ".key": "key",
+    ".history": "history",
+    ".taken": "steps_taken",
+    ".stopped": "stopped",
+    ".lowest": "patience/loss",
+    ".lowest_at": "patience/step",
+    ".state": "swarm",
+    ".state.batch_key": "batch_key",
+    ".state.step": "training_step",
+    ".state.running_loss": "running_loss",
+    ".state.watch.latest": "validation/latest",
+    ".state.watch.lowest": "validation/lowest",
+    ".state.watch.variables": "validation/weights",
+    ".state.trainer": "trainer",
+    ".state.trainer.variables": "weights",
+    ".state.trainer.moments": "optax",
+    ".state.trainer.updates": "updates",
+    ".state.trainer.trials": "line_search_trials",
+    ".state.trainer.others": "statistics",
+    ".state.trainer.swarm": "swarm",
+    ".state.trainer.search.swarm": "swarm",
+    ".state.trainer.search.others": "leader_statistics",
+    ".state.masks": "masks",
+    ".state.cuts": "cuts",
+    ".state.next_chance": "next_chance",
+    ".state.stages.variables": "stages/weights",
+    ".state.stages.masks": "stages/masks",
+    ".state.stages.widths": "stages/widths",
+    ".state.stages.parameters": "stages/parameters",
+    ".state.stages.loss": "stages/loss",
+    ".state.stages.validation_loss": "stages/validation_loss",
+    ".state.stages.step": "stages/step",
+}
 
 
 class Checkpoint:
-    """A file for `minimize` or `train` to save to as it goes. The same call, made again, resumes from it.
+    """A file for `minimize`, `train` or `prune_path` to save to as it goes. The same call, made again, resumes from it.
 
     Args:
         path: The file. One that holds another run is refused and left as it is.
         every: Steps between saves; by default a fiftieth of the run.
+
+    >>> settings = {"optimizer": jswarm.pso(4), "steps": 6, "checkpoint": jswarm.Checkpoint("run.ckpt", every=2)}
+    >>> print(jswarm.minimize(jnp.square, 1.0, key, **settings, callback=lambda *_: True).steps)
+    2
+    >>> print(jswarm.minimize(jnp.square, 1.0, key, **settings).steps)
+    6
     """
 
     def __init__(self, path: str | os.PathLike[str], every: int | None = None) -> None:
-        if every is not None and every < 1:
-            raise ValueError(f"every must be at least 1, not {every}")
+        require_count("every", 1 if every is None else every)
         self.path, self.every = Path(path), every
         self._identity: dict[str, str] = {}
 
-    def restore(self, run: Run, job: Any) -> Run:
-        self._identity = _identify(job, "")
-        return _read(self.path, run, self._identity) if self.path.exists() else run
+    def held_optimizer(self) -> str | None:
+        """The kind of optimiser in the file, such as "pso"; None if there is no file."""
+        return _open(self.path, arrays=False)[1].get("optimizer") if self.path.exists() else None
+
+    def restore(self, job: Job[Any], fresh: Run) -> Run:
+        self._identity = describe(job)
+        if not self.path.exists():
+            # A place that cannot be written is found before the work.
+            self.save(fresh)
+            return fresh
+        version, theirs, arrays = _open(self.path)
+        # Only what both sides describe is compared, so a setting that a later release adds does not lock old files out.
+        differing = [name for name, text in self._identity.items() if theirs.get(name, text) != text]
+        if differing or not theirs:
+            raise _another_run(self.path, f"its {(differing or ['kind'])[0].split('@')[0]} differs")
+        if version == 1:
+            arrays = _run_from_version_1(arrays, job.stopping.steps)
+        run = _restored(self.path, fresh, arrays, version, _version_1_name if version == 1 else _name)
+        if run.taken and (job.calls_back or not vouches(theirs, self._identity)):
+            self._score_again(job, run)
+        return run
 
     def save(self, run: Run) -> None:
-        _write(self.path, run, self._identity)
+        _write(self.path, run, self._identity, _name)
+
+    def _score_again(self, job: Job[Any], run: Run) -> None:
+        """Catches a change that no digest showed: in a file that a callback reads, or under other versions."""
+        stored, now = _rescored(job, run)
+        first = np.nan_to_num(np.abs(run.history["loss"][0]), posinf=0)
+        if not np.isfinite(stored) or np.isclose(now, stored, rtol=1e-3, atol=1e-7 * first):
+            return
+        # A loss that never gives the same number twice cannot be checked in this way.
+        if np.array_equal(_rescored(job, run)[1], now, equal_nan=True):
+            raise _another_run(self.path, f"its loss differs: what it scored as {stored:.6g} now scores {now:.6g}")
+
+
+_rescored = jax.jit(lambda job, run: job.rescored(run))
 
 
 def save_state(path: str | os.PathLike[str], state: Any) -> None:
-    """Writes an optimiser's state, or any pytree of arrays. An interrupted write leaves the old file whole."""
-    _write(Path(path), state, {})
+    """Writes an optimiser's state, or any pytree of arrays. An interrupted write leaves the old file whole.
+
+    >>> jswarm.save_state("step.state", {"step": 7})
+    >>> print(jswarm.load_state("step.state", like={"step": 0})["step"])
+    7
+    """
+    _write(Path(path), state, {}, str)
 
 
 def load_state[T](path: str | os.PathLike[str], like: T) -> T:
-    """The state in a file. `like` gives its structure: call `optimizer.init` as you did the first time."""
-    return _read(Path(path), like, {})
+    """The state that `save_state` wrote. `like` gives its structure: call `optimizer.init` as you did the first time."""
+    version, _, arrays = _open(Path(path))
+    return _restored(Path(path), like, arrays, version, str)
 
 
-def _arrays(tree: Any) -> dict[str, jax.Array]:
-    return {
-        jax.tree_util.keystr(path): jnp.asarray(without_key(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+def _name(path: str) -> str:
+    path = path.replace(".state.training.", ".state.")
+    known = max((part for part in _NAMES if f"{path}.".startswith((f"{part}.", f"{part}["))), key=len)
+    return _NAMES[known] + path.removeprefix(known)
 
 
-def _write(path: Path, tree: Any, identity: dict[str, str]) -> None:
-    metadata = {"format": FORMAT, "version": str(VERSION), "identity": json.dumps(identity)}
-    write_whole(path, safetensors.flax.save(_arrays(tree), metadata))
+def _version_1_name(path: str) -> str:
+    return path.replace(".trainer.search.", ".trainer.flight.")
 
 
-def _read[T](path: Path, like: T, identity: dict[str, str]) -> T:
+def _run_from_version_1(arrays: dict[str, jax.Array], steps: int) -> dict[str, jax.Array]:
+    if ".state.trainer.updates" in arrays and ".state.trainer.moments" in {name[:22] for name in arrays} | {".state.trainer.moments"}:
+        arrays = arrays | {".state.trainer.trials": jnp.zeros((), jnp.int32)}
+    if steps <= history.MOST_ROWS:
+        return arrays
+    kept = jnp.minimum(history.step_of(jnp.arange(history.MOST_ROWS), steps), arrays[".taken"] - 1)
+    return {name: array[kept] if name.startswith(".history") else array for name, array in arrays.items()}
+
+
+def _parts(tree: Any, name: Callable[[str], str]) -> tuple[dict[str, Any], Any]:
+    """The arrays and the optimisers' states in a pytree, by name, and its structure above them."""
+    parts, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda part: isinstance(part, State))
+    return {name(jax.tree_util.keystr(path)): part for path, part in parts}, structure
+
+
+def _write(path: Path, tree: Any, identity: Mapping[str, str], name: Callable[[str], str]) -> None:
+    arrays = {}
+    for prefix, part in _parts(tree, name)[0].items():
+        named = {f"/{key}": array for key, array in swarm_state.stored(part).items()} if isinstance(part, State) else {"": part}
+        arrays |= {prefix + key: np.asarray(without_key(array), order="C") for key, array in named.items()}
+    header = {key: str(value) for key, value in FORMAT.header(identity=json.dumps(identity)).items()}
+    write_whole(path, safetensors.numpy.save(arrays, header))
+
+
+def _open(path: Path, arrays: bool = True) -> tuple[int, dict[str, str], dict[str, Any]]:
+    with FORMAT.reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        header = FORMAT.read(file.metadata(), path)
+        identity = json.loads(header["identity"])
+        stored = {name: file.get_tensor(name) for name in list(file.keys()) if arrays}
+    return header["version"], from_version_1(identity) if header["version"] == 1 else identity, stored
+
+
+def _restored[T](path: Path, like: T, arrays: dict[str, Any], version: int, name: Callable[[str], str]) -> T:
+    wanted, structure = _parts(like, name)
+    left = {key: jnp.asarray(array) for key, array in arrays.items()}
+
+    def take(prefix: str, part: Any) -> Any:
+        if isinstance(part, State):
+            own = [key for key in left if key.startswith(prefix + ("." if version == 1 else "/"))]
+            return swarm_state.restored(part, {key[len(prefix) + (version > 1) :]: left.pop(key) for key in own}, version)
+        array, usual = left.pop(prefix, None), jnp.asarray(without_key(part))
+        if array is None or (array.shape, array.dtype) != (usual.shape, usual.dtype):
+            raise ValueError(f"its {prefix.lstrip('.')} differs")
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(part)) if is_key(part) else array
+
     try:
-        with safetensors.safe_open(path, "flax") as file:
-            metadata, stored = file.metadata() or {}, {name: file.get_tensor(name) for name in list(file.keys())}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged, or is not a checkpoint: {error}") from None
-    if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a jswarm checkpoint")
-    if int(metadata["version"]) > VERSION:
-        raise ValueError(f"{path} was written by a newer jswarm (format {metadata['version']}): upgrade to open it")
-    # Only what both sides describe is compared, so a setting that a later release adds does not lock old files out.
-    theirs = json.loads(metadata["identity"])
-    wanted = _arrays(like)
-    differing = [name for name in identity if theirs.get(name, identity[name]) != identity[name]]
-    differing += sorted(wanted.keys() ^ stored.keys())
-    differing += [name for name in wanted if name in stored and _kind(stored[name]) != _kind(wanted[name])]
-    if differing or bool(identity) > bool(theirs):
-        part = (differing or ["kind"])[0].lstrip(".").split("@")[0]
-        raise ValueError(f"{path} holds a different run (its {part} differs): name another file, or delete this one")
-    leaves = [
-        jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf)) if is_key(leaf) else stored[name]
-        for name, leaf in zip(wanted, jax.tree.leaves(like), strict=True)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+        restored = structure.unflatten([take(prefix, part) for prefix, part in wanted.items()])
+    except ValueError as error:
+        raise _another_run(path, str(error)) from None
+    if left:
+        raise _another_run(path, f"its {min(left).lstrip('.')} differs")
+    return restored
 
 
-def _kind(array: jax.Array) -> tuple[Any, ...]:
-    return array.shape, array.dtype
-
-
-def _identify(value: Any, name: str) -> dict[str, str]:
-    """A short description of each part of a job. A traced program can only be compared under one version of JAX."""
-    if isinstance(value, Traced):
-        return {f"{name}@@{jax.__version__}": value.digest} | _identify(value.constants, f"{name}.data")
-    if isinstance(value, Struct):
-        parts = [_identify(field, f"{name}.{key}") for key, field in vars(value).items() if key not in _INCIDENTAL]
-        return {name: type(value).__name__} | {key: text for part in parts for key, text in part.items()}
-    if isinstance(value, Keyed):
-        return {}
-    if isinstance(value, Network):
-        return {}
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(value):
-        if callable(leaf) or isinstance(leaf, str):
-            digest.update(getattr(leaf, "__qualname__", leaf if isinstance(leaf, str) else "").encode())
-        else:
-            digest.update(np.ascontiguousarray(without_key(leaf)).view(np.uint8))
-    return {name: digest.hexdigest()[:16]}
+def _another_run(path: Path, why: str) -> ValueError:
+    return ValueError(f"{path} holds a different run ({why}): name another file, or delete this one")

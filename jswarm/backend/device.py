@@ -64,8 +64,9 @@ def apart[T](value: T) -> T:
 def exact_products() -> contextlib.AbstractContextManager[Any]:
     """A context in which float32 products keep all their bits, unless the user has set a precision.
 
-    GPUs and TPUs round them by default, and a small regression then stalls far above its optimum.
+    GPUs and TPUs round them by default, and a small regression then stalls far above its optimum. A CPU loses
+    nothing by it, and so traces the same program as they do.
     """
-    if tuned_for_cpu() or jax.default_matmul_precision.value is not None:
+    if jax.default_matmul_precision.value is not None:
         return contextlib.nullcontext()
     return jax.default_matmul_precision("highest")

@@ -21,6 +21,7 @@ class Keyed:
 
     key: Hashable
     value: Any = dataclasses.field(compare=False)
+    calls_back: bool = False
 
     @classmethod
     def of(cls, value: Any) -> "Keyed":
@@ -28,11 +29,18 @@ class Keyed:
         return cls(hashable(value), value)
 
     @classmethod
+    def by_shape(cls, tree: Any) -> "Keyed":
+        """The shapes and dtypes of a pytree, compared as such."""
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in leaves)
+        return cls((shapes, structure), structure.unflatten(shapes))
+
+    @classmethod
     def by_effect(cls, value: Any, use: Callable[..., Any], *args: Any) -> "Keyed":
         """Compared by the program `use(*args)`, which should exercise all that matters of `value`."""
         jaxpr, result = trace(use, *args)
         text, opaque = fingerprint(jaxpr)
-        return cls((text, tuple(map(cls.of, opaque)), jax.tree.structure((args, result))), value)
+        return cls((text, tuple(map(cls.of, opaque)), jax.tree.structure((args, result))), value, bool(opaque))
 
     def digested(self) -> Any:
         return self.value if isinstance(self.key, int) else self.key
@@ -56,7 +64,7 @@ class Traced(Struct):
         inputs, names = [*body.constvars, *body.invars], body.debug_info.with_unknown_names()
         bare = core.Jaxpr([], inputs, body.outvars, body.eqns, body.effects, names)
         text, opaque = fingerprint(bare)
-        program = Keyed((text, tuple(map(Keyed.of, opaque))), bare)
+        program = Keyed((text, tuple(map(Keyed.of, opaque))), bare, bool(opaque))
         return cls(program=program, result=(structure, shapes), constants=list(jaxpr.consts))
 
     @property
@@ -70,7 +78,7 @@ class Traced(Struct):
     @property
     def calls_back(self) -> bool:
         """Whether part of it runs in Python, where it can read what no digest sees."""
-        return bool(fingerprint(self.program.value).opaque)
+        return self.program.calls_back
 
     @property
     def shapes(self) -> Any:

@@ -47,7 +47,7 @@ class Network:
     model: Any
     train_kwargs: Keywords
     eval_kwargs: Keywords
-    effect: Hashable = dataclasses.field(default=None, repr=False)
+    effect: Keyed | None = dataclasses.field(default=None, repr=False)
     _model: Any = None
 
     def __post_init__(self) -> None:
@@ -89,17 +89,15 @@ class Network:
         """The library's form as `model.apply` takes it."""
         return variables["params"] if self.is_function else variables
 
-    def pinned(self, variables: Variables | None, x: Any, *, training: bool = False) -> "Network":
+    def pinned(self, variables: Variables | None, x: Any, *, training: bool = False, init: bool = False) -> "Network":
         """The same network, compared by what it computes now. Its code may read globals that change between calls."""
 
         def use(variables: Variables | None, x: Any, key: jax.Array) -> Any:
-            fresh = self.init(key, x) if variables is None or (training and not self.is_function) else None
-            variables = variables or fresh or {}
+            fresh = self.init(key, x) if variables is None or init else {}
+            variables = variables or fresh
             return fresh, self.predict(variables, x), self.forward(variables, x, key) if training else None
 
-        return dataclasses.replace(
-            self, effect=Keyed.by_effect(None, use, variables, x, jax.eval_shape(jax.random.key, 0)).key
-        )
+        return dataclasses.replace(self, effect=Keyed.by_effect(None, use, variables, x, jax.eval_shape(jax.random.key, 0)))
 
     def init(self, key: jax.Array, x: Any) -> Variables:
         """New variables for inputs like `x`."""
@@ -129,17 +127,20 @@ class Network:
             found |= {name: key for name in ("key", "rng") if name in accepted}
         return found | dict(self.train_kwargs if training else self.eval_kwargs)
 
-    def digested(self) -> Hashable:
+    def digested(self) -> Any:
+        return self.effect or (self.model, self.train_kwargs, self.eval_kwargs)
+
+    def _key(self) -> Hashable:
         if self.effect is not None:
             return type(self.model), self.effect
         given = ((name, Keyed.of(value)) for name, value in [*self.train_kwargs.items(), *self.eval_kwargs.items()])
         return Keyed.of(self.model), len(self.train_kwargs), *given
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Network) and self.digested() == other.digested()
+        return isinstance(other, Network) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash(self.digested())
+        return hash(self._key())
 
 
 class Trained(Struct):

@@ -14,11 +14,12 @@ from jswarm.models.pdcnn import PDCNN
 from jswarm.pruning.prune import prune
 from jswarm.pruning.shrink import Pruned
 from jswarm.swarm.pso import Swarm, pso
-from jswarm.training.hybrid import hybrid
-from jswarm.training.readout import readout
+from jswarm.training.trainers.hybrid import hybrid
+from jswarm.training.trainers.readout import readout
+from jswarm.training.trainers import check_trainer
 from jswarm.training.train import Fit, train
 
-TRAINERS = ("hybrid", "gradient", "readout", "swarm")
+_MOST_STEPS = 10**7
 _BATCH, _PARTICLES, _UPDATES = 32, 2, 10
 JITTER = Jitter(shift=0.04, degrees=8, zoom=0.08)
 _CALIBRATION_ROWS = 2000
@@ -61,15 +62,19 @@ def image_recipe(
             60,000 images, and more for fewer.
         steps: The trainer's steps, in place of `epochs`.
         **network: Changes to the `PDCNN`, such as `dropout="adaptive"`.
+
+    >>> jswarm.image_recipe(60_000, 10, trainer="gradient", epochs=1).arguments["steps"]
+    1880
     """
-    if trainer not in TRAINERS:
-        raise ValueError(f"unknown trainer {trainer!r} for images; choose from {', '.join(TRAINERS)}")
+    check_trainer(trainer, "images")
     if preset not in ("default", "paper"):
         raise ValueError(f"unknown preset {preset!r}; choose from default, paper")
     if epochs is not None and (steps is not None or not 0 < epochs < math.inf):
         raise ValueError("give epochs, above 0, or steps, but not both")
     require_count("rows", rows)
     require_count("steps", 1 if steps is None else steps)
+    if (length := steps or (epochs or 0) * rows / min(_BATCH, rows)) > _MOST_STEPS:
+        raise ValueError(f"that is {length:.2g} batches, and the most is {_MOST_STEPS:,}: ask for fewer epochs or steps")
     if preset == "paper":
         model, loss = PDCNN.paper(classes, **network), "softmax_mse"
     elif trainer in ("readout", "swarm"):

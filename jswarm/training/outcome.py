@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.loop import Record
+from jswarm.core.history import Record
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import is_traced
-from jswarm.models.network import Network, Variables
+from jswarm.models.network import Network, Trained, Variables
 from jswarm.pruning.shrink import shrink
 
 
@@ -39,16 +39,17 @@ class Path(Struct):
         cuts: The cuts made. It is 0 if the loss never fell low enough for one.
         chosen: The row of `stages` that the loop picks.
         history: As in `Fit`.
-        steps: The steps taken.
+        steps: The steps taken, and `evaluations` the losses and gradients computed.
     """
 
     network: Network = static()
-    sample: jax.Array
+    sample: Any
     stages: Stage
     cuts: jax.Array
     chosen: jax.Array
     history: Record
     steps: jax.Array
+    evaluations: jax.Array
 
     def stage(self, index: Any = None) -> Stage:
         """The stage after `index` cuts; by default the chosen one."""
@@ -56,15 +57,19 @@ class Path(Struct):
         return jax.tree.map(lambda rows: (jnp.asarray(rows) if is_traced(index) else rows)[index], self.stages)
 
     @property
-    def variables(self) -> Variables:
+    def variables(self) -> Any:
         """The chosen network at full size, with zeros for its removed units."""
-        return self.stage().variables
+        return self.network.as_given(self.stage().variables)
+
+    @property
+    def trained(self) -> Trained:
+        return Trained(network=self.network, variables=self.variables)
 
     @property
     def widths(self) -> jax.Array:
         return self.stage().widths
 
-    def accuracies(self, x: jax.Array, y: jax.Array) -> jax.Array:
+    def accuracies(self, x: Any, y: jax.Array) -> jax.Array:
         """The accuracy of every stage on labelled rows; NaN for one that was not reached."""
 
         def accuracy(variables: Variables) -> jax.Array:

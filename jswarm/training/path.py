@@ -1,44 +1,59 @@
 """The train-and-prune loop. Inside it a cut is a mask, so one compiled program serves every seed."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jswarm.backend.compiling import call_compiled, for_steps
+from jswarm.backend.device import following
 from jswarm.core.branching import repeat_while, when
-from jswarm.core.loop import Record, Run, Stopping, advance
+from jswarm.core.driver import Callback, Job, Run, Stopping, Store, drive, traced_step
+from jswarm.core.history import Record
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Keyed
-from jswarm.models.network import Network, Variables
+from jswarm.models.network import Keywords, Network, Variables, unpack
 from jswarm.pruning.cut import cut, cut_pair
-from jswarm.pruning.structure import Structure, analyse
-from jswarm.training.job import Job, make_job
+from jswarm.pruning.structure import Masks, Structure, analyse
+from jswarm.training.arguments import Augment
+from jswarm.training.job import Training, TrainingState
 from jswarm.training.outcome import Path, PrunedFit, Stage
-from jswarm.training.recipe import Recipe, named_trainer, recipe_for
-from jswarm.training.task import Task
+from jswarm.training.recipe import Recipe, RecipeSettings, recipe_for
+from jswarm.training.rows import Rows
+from jswarm.training.trainers import AnyTrainer, named_trainer
+from jswarm.training.widths import best_at_price, narrowest_within
 
 # Statistics from this many rows choose units as well as those from more.
 _SAMPLE_ROWS = 4096
 
 
-class _Round(Struct):
-    """The loop's state between two chances to cut."""
+class _PathState(Struct):
+    """`next_chance` is the step at which the present round of training ends, and a cut may be made."""
 
-    run: Run
-    masks: tuple[jax.Array, ...]
+    training: TrainingState
+    masks: Masks
     cuts: jax.Array
     stages: Stage
-    done: jax.Array
+    next_chance: jax.Array
 
 
-class _Loop(Struct):
-    job: Job
+class _Masked(Struct):
+    structure: Structure = static()
+    masks: Masks
+
+    def __call__(self, variables: Variables) -> Variables:
+        return self.structure.mask(variables, self.masks)
+
+
+class _Pruning(Job[dict[str, Any]]):
+    """Rounds of `training`, each of which ends as `train` would, with cuts between them."""
+
+    training: Training
     recipe: Recipe
     structure: Structure = static()
-    sample: jax.Array
 
     @property
     def stage_count(self) -> int:
@@ -46,141 +61,149 @@ class _Loop(Struct):
             return 1 + sum(width - 1 for width in self.structure.widths)
         return len(self.recipe.schedule(self.structure.widths))
 
-    def task(self, masks: tuple[jax.Array, ...]) -> Task:
-        restrict = jax.tree_util.Partial(_masked, _Masks(structure=self.structure, masks=masks))
-        return self.job.task.replace(restrict=restrict)
+    def masked(self, masks: Masks) -> Training:
+        restrict = _Masked(structure=self.structure, masks=masks)
+        return self.training.replace(task=self.training.task.replace(restrict=restrict))
 
-    def next_chance(self, state: _Round) -> jax.Array:
-        """The step at which this round ends."""
-        recipe, taken = self.recipe, state.run.taken
+    def start(self) -> tuple[jax.Array, _PathState]:
+        (key, state), masks, zero = self.training.start(), tuple(map(jnp.asarray, self.structure.all_kept())), jnp.int32(0)
+        count = jnp.zeros(self.stage_count, jnp.int32)
+        unreached = jnp.full(self.stage_count, jnp.inf, state.running_loss.dtype)
+        blank = (self.training.shapes.value, masks, _widths(masks))
+        variables, all_masks, widths = jax.tree.map(lambda one: jnp.zeros((len(count), *one.shape), one.dtype), blank)
+        held_out = None if self.training.validation is None else unreached
+        stages = Stage(
+            variables=variables, masks=all_masks, widths=widths, parameters=count, loss=unreached, validation_loss=held_out, step=count
+        )
+        return key, _PathState(training=state, masks=masks, cuts=zero, stages=stages, next_chance=self._chance(zero, zero))
+
+    def step(self, key: jax.Array, state: _PathState) -> tuple[_PathState, Record]:
+        training, record = traced_step(self.masked(state.masks), key, state.training)
+        return state.replace(training=training), record
+
+    def advance(self, run: Run, until: ArrayLike | None = None) -> Run:
+        until = self.stopping.steps if until is None else until
+
+        def one_round(run: Run) -> Run:
+            # The steps carry the trainer's state alone, and not every stage's weights.
+            state, end = run.state, jnp.minimum(run.state.next_chance, until)
+            run = self.masked(state.masks).advance(run.replace(state=state.training), end)
+            run = run.replace(state=state.replace(training=run.state))
+            if until is self.stopping.steps:
+                return self._ended_round(run)
+            return when(run.stopped | (run.taken == state.next_chance), self._ended_round, run)
+
+        return repeat_while(lambda run: ~run.stopped & (run.taken < until), one_round, run)
+
+    def _chance(self, taken: jax.Array, cuts: jax.Array) -> jax.Array:
+        recipe = self.recipe
         if recipe.interval is not None:
             return jnp.minimum(taken + recipe.interval, recipe.steps)
-        shared = (recipe.steps - taken) // (self.stage_count - state.cuts)
+        shared = (recipe.steps - taken) // (self.stage_count - cuts)
         opening = jnp.where(taken == 0, int(recipe.first_share * recipe.steps), 0)
         return taken + jnp.maximum(jnp.maximum(shared, opening), 1)
 
-    def round(self, state: _Round) -> _Round:
-        recipe, trainer, task = self.recipe, self.job.trainer, self.task(state.masks)
-        stopping = Stopping(target=recipe.stop_below, patience=recipe.patience)
-        run = state.run.resumed(state.run.state)
-        run = advance(
-            run, lambda key, old: _step(self.job, task, key, old), stopping, self.next_chance(state), trainer.cost
+    def _ended_round(self, run: Run) -> Run:
+        recipe, state, training = self.recipe, run.state, self.masked(run.state.masks)
+        key, task = jax.random.fold_in(run.key, recipe.steps + run.taken), training.task
+        variables, widths = training.finished(key, state.training), _widths(state.masks)
+        stage = Stage(
+            variables=variables,
+            masks=state.masks,
+            widths=widths,
+            parameters=jnp.asarray(self.structure.parameters(widths), jnp.int32),
+            loss=task.evaluate(variables, task.data),
+            validation_loss=None if training.validation is None else task.evaluate(variables, training.validation),
+            step=run.taken,
         )
-        key = jax.random.fold_in(run.key, recipe.steps + run.taken)
-        variables = task.restricted(trainer.variables(key, task, run.state))
-        stage = self.stage(task, variables, state.masks, run.taken)
-        stages = jax.tree.map(lambda all, one: all.at[state.cuts].set(one), state.stages, stage)
+        after = state.replace(stages=jax.tree.map(lambda all, one: all.at[state.cuts].set(one), state.stages, stage))
 
-        loss = run.history["loss"][run.taken - 1]
+        loss = self.latest(run)["loss"]
         reached = jnp.array(False) if recipe.stop_below is None else loss <= recipe.stop_below
         spent = run.taken >= recipe.steps
         due = ~spent & (state.cuts + 1 < self.stage_count) & (~reached | recipe.cut_before_stop)
         if recipe.cut_below is not None:
             due &= loss < recipe.cut_below
-        after = state.replace(run=run, stages=stages)
         if self.stage_count > 1:
-            after = when(due, lambda after: self.after_cut(key, after, variables), after)
-        return after.replace(done=spent | (reached & (after.cuts == state.cuts)))
+            after = when(due, lambda after: self._after_cut(key, after, variables), after)
+        run = run.resumed(after.replace(next_chance=self._chance(run.taken, after.cuts)))
+        return run.replace(stopped=spent | (reached & (after.cuts == state.cuts)))
 
-    def after_cut(self, key: jax.Array, state: _Round, variables: Variables) -> _Round:
-        recipe, (cut_key, restart_key) = self.recipe, jax.random.split(key)
-        network = self.structure, variables, state.masks, self.sample
+    def _after_cut(self, key: jax.Array, state: _PathState, variables: Variables) -> _PathState:
+        recipe, (cut_key, restart_key), data = self.recipe, jax.random.split(key), self.training.task.data
+        network = self.structure, variables, state.masks, _sample(data)
         if recipe.criterion == "thresholds":
             # h2 bounds a sum over all the rows.
-            fold_below = recipe.fold_below * len(self.sample) / len(self.job.task.data)
+            fold_below = recipe.fold_below * min(_SAMPLE_ROWS / len(data), 1)
             variables, masks = cut_pair(*network, recipe.merge_above, fold_below, recipe.absolute, recipe.compensate)
         else:
             widths = jnp.array(recipe.schedule(self.structure.widths))[state.cuts + 1]
-            variables, masks = cut(
-                *network, widths, criterion=recipe.criterion, compensate=recipe.compensate, key=cut_key
-            )
+            variables, masks = cut(*network, widths, criterion=recipe.criterion, compensate=recipe.compensate, key=cut_key)
 
-        def go_on(state: _Round) -> _Round:
-            fresh = self.job.trainer.restart(restart_key, self.task(masks), state.run.state, variables, recipe.radius)
-            return state.replace(run=state.run.replace(state=fresh), masks=masks, cuts=state.cuts + 1)
+        def go_on(state: _PathState) -> _PathState:
+            old, task = state.training, self.masked(masks).task_at(state.training)
+            fresh = self.training.trainer.restart(restart_key, task, old.trainer, variables, recipe.radius)
+            training = old.replace(trainer=fresh, running_loss=jnp.full_like(old.running_loss, jnp.inf))
+            return state.replace(training=training, masks=masks, cuts=state.cuts + 1)
 
         return when(_widths(masks).sum() < _widths(state.masks).sum(), go_on, state)
 
-    def stage(self, task: Task, variables: Variables, masks: tuple[jax.Array, ...], step: jax.Array) -> Stage:
-        widths, validation = _widths(masks), self.job.validation
-        return Stage(
-            variables=variables,
-            masks=masks,
-            widths=widths,
-            parameters=jnp.asarray(self.structure.parameters(widths), jnp.int32),
-            loss=task.evaluate(variables, task.data),
-            validation_loss=None if validation is None else task.evaluate(variables, validation),
-            step=step,
-        )
+    def finish(self, run: Run) -> dict[str, Any]:
+        stages, cuts = run.state.stages, run.state.cuts
+        return self.training.outcome(run, stages=stages, cuts=cuts, chosen=self._choose(stages, cuts)) | {
+            "sample": _sample(self.training.task.data)
+        }
 
-    def choose(self, stages: Stage, cuts: jax.Array) -> jax.Array:
-        """The smallest network that is as good as the best, judged on training or validation rows only."""
+    def interrupted(self, run: Run) -> Run:
+        # The weights so far become the last stage, and no cut follows.
+        return self.replace(recipe=self.recipe.replace(cut_below=-jnp.inf))._ended_round(run)
+
+    def _choose(self, stages: Stage, cuts: jax.Array) -> jax.Array:
         if self.recipe.pick == "last":
             return cuts
         if stages.validation_loss is not None:
-            losses = jnp.where(jnp.isnan(stages.validation_loss), jnp.inf, stages.validation_loss)
-            equal = losses <= losses.min() + self.recipe.tolerance * jnp.abs(losses.min())
-            return jnp.max(jnp.where(equal, jnp.arange(len(losses)), 0))
-        data = self.job.task.data
-        rows = len(data) if data.weights is None else jnp.sum(data.weights > 0)
-        # The log-likelihood of a row, as in Akaike's criterion.
-        misfit = jnp.log(stages.loss + 1e-6) / 2 if self.job.task.loss == "mse" else stages.loss
-        charged = rows * misfit + self.recipe.price * stages.parameters
-        return jnp.argmin(jnp.where(jnp.isnan(charged), jnp.inf, charged))
+            return narrowest_within(stages.validation_loss, self.recipe.tolerance)
+        task = self.training.task
+        rows = len(task.data) if task.data.weights is None else jnp.sum(task.data.weights > 0)
+        return best_at_price(stages.loss, stages.parameters, rows, self.recipe.price, squared_error=task.loss == "mse")
+
+    def rescored(self, run: Run) -> tuple[jax.Array, jax.Array]:
+        return self.masked(run.state.masks).best_rescored(run.replace(state=run.state.training)) or super().rescored(run)
+
+    def identity(self) -> dict[str, Any]:
+        return self.training.identity() | {"recipe": self.recipe}
+
+    @property
+    def calls_back(self) -> bool:
+        return self.training.calls_back
 
 
-class _Masks(Struct):
-    structure: Structure = static()
-    masks: tuple[jax.Array, ...]
-
-
-def _masked(masks: _Masks, variables: Variables) -> Variables:
-    return masks.structure.mask(variables, masks.masks)
-
-
-def _widths(masks: tuple[jax.Array, ...]) -> jax.Array:
+def _widths(masks: Masks) -> jax.Array:
     return jnp.array([mask.sum() for mask in masks], jnp.int32)
-
-
-@jax.jit
-def _step(job: Job, task: Task, key: jax.Array, state: Any) -> tuple[Any, Record]:
-    return job.trainer.step(key, task, state)
-
-
-def _walk(loop: _Loop) -> tuple[Stage, jax.Array, jax.Array, Run]:
-    job, trained, key = loop.job.begin(loop.recipe.steps)
-    loop, masks, zero = loop.replace(job=job), loop.structure.all_kept(), jnp.int32(0)
-    masks = tuple(map(jnp.asarray, masks))
-    task = loop.task(masks)
-    run = Run.start(key, trained, jax.eval_shape(_step, job, task, key, trained)[1], loop.recipe.steps)
-    shapes = jax.eval_shape(lambda: loop.stage(task, job.trainer.variables(key, task, trained), masks, zero))
-    stages = jax.tree.map(lambda leaf: jnp.zeros((loop.stage_count, *leaf.shape), leaf.dtype), shapes)
-    unreached = stages.loss + jnp.inf
-    stages = stages.replace(loss=unreached, validation_loss=None if job.validation is None else unreached)
-    state = _Round(run=run, masks=masks, cuts=zero, stages=stages, done=jnp.array(False))
-    state = repeat_while(lambda state: ~state.done, loop.round, state)
-    run = state.run.replace(history=state.run.full_history(), state=None)
-    return state.stages, state.cuts, loop.choose(state.stages, state.cuts), run
 
 
 def prune_path(
     model: Any,
-    data: tuple[Any, ...],
+    data: Sequence[Any],
     key: jax.Array,
     *,
-    optimizer: Any = "smpso",
+    optimizer: AnyTrainer | str = "smpso",
     preset: str | Recipe = "default",
-    variables: Variables | None = None,
-    validation: tuple[Any, ...] | None = None,
+    variables: Any = None,
+    validation: Sequence[Any] | None = None,
     batch_size: int | None = None,
-    train_kwargs: Mapping[str, Any] | None = None,
-    eval_kwargs: Mapping[str, Any] | None = None,
-    **settings: Any,
+    frozen: Any = False,
+    augment: Augment | None = None,
+    train_kwargs: Keywords | None = None,
+    eval_kwargs: Keywords | None = None,
+    callback: Callback | None = None,
+    checkpoint: Store | None = None,
+    **settings: Unpack[RecipeSettings],
 ) -> Path:
     """Trains, cuts and trains on, keeping the network at every width. It works under `jit`, `vmap` and `sweep`.
 
     Args:
-        model: A Flax module, as wide as it may ever need to be.
+        model: As in `train`, and as wide as it may ever need to be.
         data: (x, y), or (x, y, weights).
         key: A random key.
         optimizer: As in `train`, or "smpso", "pso", "gradient" or "hybrid" for that trainer as the preset has it.
@@ -188,48 +211,72 @@ def prune_path(
         variables: A warm start.
         validation: Held-out (x, y) on which to choose the width. Never pass the test rows.
         batch_size: Rows a step; by default all.
+        frozen: Parameters that no step changes, as in `train`. A cut still narrows and refits them.
+        augment: As in `train`.
         train_kwargs: As in `train`.
         eval_kwargs: As in `train`.
+        callback: As in `train`. If it stops the run, the weights so far are the last stage.
+        checkpoint: As in `train`.
         **settings: Changes to the preset: any field of `Recipe`, such as `steps`, `loss` or `weight_decay`.
+
+    >>> x = jax.random.normal(key, (32, 2))
+    >>> path = jswarm.prune_path(jswarm.MLP((3,), 1), (x, x[:, 0]), key, optimizer="gradient", steps=30)
+    >>> path.stages.widths.tolist()
+    [[3], [2], [1]]
     """
-    recipe, network = recipe_for(preset, **settings), Network.of(model, train_kwargs, eval_kwargs)
+    recipe, start = recipe_for(preset, **settings), unpack(model, variables, train_kwargs, eval_kwargs)
     if isinstance(optimizer, str):
         optimizer = named_trainer(optimizer, preset if isinstance(preset, str) else "default")
-    job = make_job(
-        network,
-        data,
-        key,
-        optimizer=optimizer,
-        loss=recipe.loss,
-        variables=variables,
-        validation=validation,
-        batch_size=batch_size,
-        weight_decay=recipe.weight_decay,
-    )
-    sample = _sample(job.task.data)
-    structure = _analysed(network, job.shapes, jax.ShapeDtypeStruct(sample.shape, sample.dtype))
-    loop = _Loop(job=job, recipe=recipe.replace(loss=None), structure=structure, sample=sample)
-    stages, cuts, chosen, run = call_compiled(_walk, loop, options=for_steps(job.step_bytes))
-    return Path(
-        network=network, sample=sample, stages=stages, cuts=cuts, chosen=chosen, history=run.history, steps=run.taken
-    )
+    chosen = {"loss": recipe.loss, "weight_decay": recipe.weight_decay, "batch_size": batch_size, "frozen": frozen}
+    with following(data, start.variables):
+        training = Training.of(start, data, key, optimizer, validation, augment=augment, **chosen)
+        stopping = Stopping.of(recipe.steps, None, (1, 1), 1, target=recipe.stop_below, patience=recipe.patience)
+        task = training.task
+        sample = Keyed.by_shape(task.data.shaped(min(len(task.data), _SAMPLE_ROWS)).x)
+        job = _Pruning(
+            stopping=stopping,
+            tuning=dataclasses.replace(training.tuning, finish_options=None),
+            training=training.replace(stopping=stopping),
+            recipe=recipe.replace(loss=None),
+            structure=_analysed(task.network, training.shapes, sample),
+        )
+        return Path(network=start.network, **drive(job, callback, checkpoint))
 
 
-@jax.jit
-def _sample(data: Any) -> jax.Array:
-    """Rows spread evenly over those that have weight."""
+def _sample(data: Rows) -> Any:
+    """Inputs spread evenly over the rows that have weight."""
     count = min(len(data), _SAMPLE_ROWS)
     if data.weights is None:
-        return data.x[(jnp.arange(count) * (len(data) / count)).astype(int)]
+        return data.x if count == len(data) else data[(jnp.arange(count) * (len(data) / count)).astype(int)].x
     (weighted,) = jnp.nonzero(data.weights > 0, size=len(data))
-    return data.x[weighted[(jnp.arange(count) * (jnp.sum(data.weights > 0) / count)).astype(int)]]
+    return data[weighted[(jnp.arange(count) * (jnp.sum(data.weights > 0) / count)).astype(int)]].x
 
 
 @functools.lru_cache(maxsize=64)
-def _analysed(network: Network, shapes: Keyed, x: jax.ShapeDtypeStruct) -> Structure:
-    return analyse(network, shapes.value, x)
+def _analysed(network: Network, shapes: Keyed, x: Keyed) -> Structure:
+    return analyse(network, shapes.value, x.value)
 
 
-def train_and_prune(model: Any, data: tuple[Any, ...], key: jax.Array, **settings: Any) -> PrunedFit:
-    """The smallest network that does the job: `prune_path(...).shrink()`, with the same arguments."""
+class _PathSettings(RecipeSettings, total=False):
+    optimizer: AnyTrainer | str
+    preset: str | Recipe
+    variables: Any
+    validation: Sequence[Any] | None
+    batch_size: int | None
+    frozen: Any
+    augment: Augment | None
+    train_kwargs: Keywords | None
+    eval_kwargs: Keywords | None
+    callback: Callback | None
+    checkpoint: Store | None
+
+
+def train_and_prune(model: Any, data: Sequence[Any], key: jax.Array, **settings: Unpack[_PathSettings]) -> PrunedFit:
+    """The smallest network that does the job: `prune_path(...).shrink()`, with the same arguments.
+
+    >>> x = jax.random.normal(key, (32, 2))
+    >>> small = jswarm.train_and_prune(jswarm.MLP((3,), 1), (x, x[:, 0]), key, optimizer="gradient", steps=30, pick="last")
+    >>> small.model.hidden
+    (1,)
+    """
     return prune_path(model, data, key, **settings).shrink()

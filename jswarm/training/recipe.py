@@ -1,14 +1,10 @@
 """The settings of the train-and-prune loop. The default and the paper's are two values of one class."""
 
-from typing import Any
-
-import optax
+from typing import Any, TypedDict
 
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import require_count
 from jswarm.pruning.criteria import check_criterion
-from jswarm.swarm.pso import pso, smpso
-from jswarm.training.hybrid import hybrid
 
 
 class Recipe(Struct):
@@ -34,6 +30,9 @@ class Recipe(Struct):
         pick: "smallest" that is as good as the best, or the "last" that the loop reached.
         price: Without validation data, what one parameter must gain in summed training loss to be kept.
         tolerance: With it, how much higher than the best a validation loss may be, as a share, and count as equal.
+
+    >>> jswarm.Recipe(keep=0.5).schedule((8, 2))
+    [(8, 2), (4, 1), (2, 1), (1, 1)]
     """
 
     loss: Any = static(None)
@@ -63,6 +62,8 @@ class Recipe(Struct):
             check_criterion(self.criterion)
         if self.pick not in ("smallest", "last"):
             raise ValueError(f'pick must be "smallest" or "last", not {self.pick!r}')
+        if not 0 <= self.first_share < 1:
+            raise ValueError(f"first_share must be at least 0 and below 1, not {self.first_share}")
         if not 0 < self.keep < 1:
             raise ValueError(f"keep must be between 0 and 1, not {self.keep}")
 
@@ -72,6 +73,30 @@ class Recipe(Struct):
         while max(plan[-1], default=1) > 1:
             plan.append(tuple(max(1, min(width - 1, round(width * self.keep))) for width in plan[-1]))
         return plan
+
+
+class RecipeSettings(TypedDict, total=False):
+    """The fields of `Recipe`, for a type checker."""
+
+    loss: Any
+    weight_decay: Any
+    steps: int
+    interval: int | None
+    first_share: float
+    patience: Any
+    criterion: str
+    keep: float
+    compensate: bool
+    cut_below: Any
+    stop_below: Any
+    cut_before_stop: bool
+    merge_above: Any
+    fold_below: Any
+    absolute: bool
+    radius: Any
+    pick: str
+    price: Any
+    tolerance: Any
 
 
 PRESETS = {
@@ -93,36 +118,4 @@ def recipe_for(preset: str | Recipe, **changes: Any) -> Recipe:
     """A preset with some of its settings changed."""
     if not isinstance(preset, Recipe) and preset not in PRESETS:
         raise ValueError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
-    recipe = preset if isinstance(preset, Recipe) else PRESETS[preset]
-    return Recipe(**{**vars(recipe), **changes})
-
-
-def named_trainer(name: str, preset: str = "default", **settings: Any) -> Any:
-    """The trainer "smpso", "pso", "gradient" or "hybrid" as a preset has it. `settings` go to its swarm.
-
-    In the paper's preset "gradient" is backpropagation with momentum, and the swarms start in [-1, 1].
-    """
-    if preset == "paper":
-        shared: dict[str, Any] = {
-            "inertia": 0.9,
-            "cognitive": 2.0,
-            "social": 2.0,
-            "max_velocity": 0.5,
-            "spread": (-1.0, 1.0),
-        }
-        staged: dict[str, Any] = {"toward": "origin"}
-        trainers = {
-            "smpso": lambda: smpso(**(shared | staged | settings)),
-            "pso": lambda: pso(**(shared | settings)),
-            "gradient": lambda: optax.sgd(10.0, momentum=0.9),
-        }
-    else:
-        trainers = {
-            "smpso": lambda: smpso(**settings),
-            "pso": lambda: pso(**settings),
-            "gradient": lambda: optax.adam(0.03),
-        }
-    trainers["hybrid"] = hybrid
-    if name not in trainers:
-        raise ValueError(f"unknown trainer {name!r}; choose from {', '.join(trainers)}")
-    return trainers[name]()
+    return (preset if isinstance(preset, Recipe) else PRESETS[preset]).replace(**changes)

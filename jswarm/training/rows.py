@@ -12,7 +12,7 @@ from jswarm.core.trees import is_traced
 
 
 class Rows(Struct):
-    """Inputs and targets, with a weight for each row or None."""
+    """Inputs and targets, each a pytree of arrays with the rows first, and a weight for each row or None."""
 
     x: Any
     y: Any
@@ -22,22 +22,30 @@ class Rows(Struct):
     def of(cls, data: Any, name: str = "data") -> "Rows":
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise ValueError(f"{name} must be (x, y) or (x, y, weights)")
-        arrays: dict[str, Any] = {}
-        for part, values in zip(("x", "y", "weights"), data, strict=False):
-            array = values if isinstance(values, jax.Array) else np.asarray(values)
-            if array.ndim == 0 or len(array) == 0:
-                raise ValueError(f"{name} has no rows in {part}")
-            if array.dtype.kind in "OUS":
-                raise ValueError(f"{part} of {name} holds text or objects: encode it as numbers first")
-            if len(array) != len(arrays.get("x", array)):
-                raise ValueError(f"{name} has {len(data[0])} rows in x but {len(array)} in {part}")
-            if array.dtype.kind == "f" and not is_traced(array) and not np.isfinite(np.asarray(array)).all():
-                raise ValueError(f"{part} of {name} holds NaN or infinity: fill or drop those values first")
-            arrays[part] = array
-        return cls(**arrays)
+        parts = {part: _arrays(values, part, name) for part, values in zip(("x", "y", "weights"), data, strict=False)}
+        rows = cls(**parts)
+        for part, arrays in parts.items():
+            for array in jax.tree.leaves(arrays):
+                if len(array) != len(rows):
+                    raise ValueError(f"{name} has {len(rows)} rows in x but {len(array)} in {part}")
+        if (weights := rows.weights) is None:
+            return rows
+        if getattr(weights, "size", None) != len(rows):
+            raise ValueError(f"{name} needs one weight for each row, not shape {np.shape(weights)}")
+        if not is_traced(weights) and not (np.min(weights) >= 0 < np.max(weights)):
+            raise ValueError(f"the weights of {name} must be at least 0, and not all 0")
+        return rows.replace(weights=weights.reshape(-1))
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(jax.tree.leaves(self.x)[0])
+
+    def __getitem__(self, index: Any) -> "Rows":
+        return jax.tree.map(lambda values: values[index], self)
+
+    def shaped(self, rows: int) -> "Rows":
+        """The shapes and dtypes of so many rows."""
+        canonical = jax.dtypes.canonicalize_dtype
+        return jax.tree.map(lambda part: jax.ShapeDtypeStruct((rows, *part.shape[1:]), canonical(part.dtype)), self)
 
     def shares(self) -> jax.Array:
         """The weights, scaled to sum to 1."""
@@ -76,3 +84,32 @@ class Rows(Struct):
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, jnp.int32(0)))
         numbers = jnp.arange(count, dtype=jnp.int32)
         return jax.lax.scan(lambda total, at: (jax.tree.map(jnp.add, total, of_block(at)), None), zeros, numbers)[0]
+
+
+def _arrays(values: Any, part: str, name: str) -> Any:
+    """A pytree of checked arrays. A list, or a tuple of plain numbers, is one array."""
+
+    def is_array(node: Any) -> bool:
+        plain = type(node) is tuple and all(isinstance(leaf, int | float | str) for leaf in jax.tree.leaves(node))
+        return plain or isinstance(node, list)
+
+    def checked(leaf: Any) -> Any:
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        if array.ndim == 0 or len(array) == 0:
+            raise ValueError(f"{name} has no rows in {part}")
+        if array.dtype.kind in "OUSMm":
+            raise ValueError(f"{part} of {name} holds text, dates or objects: encode it as numbers first")
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if is_traced(array) or not array.size or not (dtype.kind == "f" or dtype != array.dtype):
+            return array
+        ends = np.array([np.min(np.asarray(array)), np.max(np.asarray(array))])
+        if not np.isfinite(ends).all():
+            raise ValueError(f"{part} of {name} holds NaN or infinity: fill or drop those values first")
+        limits = jnp.finfo(dtype) if dtype.kind in "fc" else jnp.iinfo(dtype)
+        if ends[0] < limits.min or ends[1] > limits.max:
+            raise ValueError(f"{part} of {name} holds numbers too large for {dtype}: scale them, as jswarm.split does")
+        return array
+
+    if part != "weights" and not jax.tree.leaves(values):
+        raise ValueError(f"{name} has no rows in {part}")
+    return jax.tree.map(checked, values, is_leaf=is_array)

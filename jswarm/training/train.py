@@ -1,27 +1,27 @@
-"""`train`: any Flax model, with a swarm, an optax transformation or both."""
+"""`train`: any model, with a swarm, an optax transformation or both."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jswarm.backend.compiling import LONG_PASS, call_compiled, for_steps
-from jswarm.core.branching import when
-from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
-from jswarm.core.struct import Struct, static
+from jswarm.backend.device import following
+from jswarm.core.driver import Callback, Stopping, Store, drive
+from jswarm.core.history import Record
 from jswarm.core.trees import require_count
-from jswarm.models.network import Network, Variables
+from jswarm.models.network import Keywords, Trained, unpack
 from jswarm.swarm.pso import pso
-from jswarm.training.job import Job, make_job
+from jswarm.training.arguments import Augment, Loss
+from jswarm.training.job import Training
+from jswarm.training.trainers import AnyTrainer
 
 
-class Fit(Struct):
-    """A trained network.
+class Fit(Trained):
+    """What `train` returns: a `Trained`, and how it got there.
 
     Attributes:
-        variables: For `model.apply`.
         loss: On all the training data, in evaluation mode, without weight decay.
         history: An array by step for "loss" (with weight decay; a running mean over minibatches), "evaluations",
             "validation_loss", and a swarm's diagnostics. After an early stop the last entry repeats.
@@ -29,70 +29,46 @@ class Fit(Struct):
         evaluations: The losses and gradients computed, each on one batch.
     """
 
-    variables: Variables
     loss: jax.Array
     history: Record
     steps: jax.Array
     evaluations: jax.Array
 
 
-class _Watch(Struct):
-    """The latest validation loss, and for early stopping the lowest with its variables."""
-
-    latest: jax.Array
-    lowest: jax.Array
-    variables: Variables | None
-
-
-class _Progress(Struct):
-    trainer: Any
-    batch_key: jax.Array
-    step: jax.Array
-    running_loss: jax.Array
-    watch: _Watch | None
-
-
-class _Training(Struct):
-    job: Job
-    stopping: Stopping
-    steps: int = static()
-    validate_every: int = static()
-
-
 def train(
     model: Any,
-    data: tuple[Any, ...],
+    data: Sequence[Any],
     key: jax.Array,
     *,
-    optimizer: Any = None,
+    optimizer: AnyTrainer | None = None,
     steps: int | None = None,
-    loss: str | Callable[..., Any] | None = None,
-    variables: Variables | None = None,
+    loss: Loss | None = None,
+    variables: Any = None,
     batch_size: int | None = None,
-    validation: tuple[Any, ...] | None = None,
+    validation: Sequence[Any] | None = None,
     validate_every: int | None = None,
-    patience: Any = None,
-    target: Any = None,
+    patience: ArrayLike | None = None,
+    target: ArrayLike | None = None,
     evaluations: int | None = None,
-    weight_decay: Any = None,
+    weight_decay: ArrayLike | None = None,
     frozen: Any = False,
-    augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
-    train_kwargs: Mapping[str, Any] | None = None,
-    eval_kwargs: Mapping[str, Any] | None = None,
-    callback: Callable[[int, dict[str, Any]], Any] | None = None,
+    augment: Augment | None = None,
+    train_kwargs: Keywords | None = None,
+    eval_kwargs: Keywords | None = None,
+    callback: Callback | None = None,
     checkpoint: Store | None = None,
 ) -> Fit:
-    """Trains a linen or NNX model. It works under `jit`, `vmap` and `sweep`.
+    """Trains a model. It works under `jit`, `vmap` and `sweep`.
 
     Args:
-        model: A Flax module that takes a batch of rows.
-        data: (x, y), or (x, y, weights) with a weight for each row.
+        model: A linen or NNX module, a `function(params, x)`, or a `Trained` to go on from.
+        data: (x, y), or (x, y, weights) with a weight for each row. x and y are arrays or pytrees, rows first.
         key: A random key.
         optimizer: A swarm, an optax transformation, `hybrid(...)` or `readout(...)`. By default `pso()`.
         steps: The most steps; 500 if there is no `evaluations` either.
         loss: "cross_entropy" (the default for integer y), "mse" (for real y), "sigmoid_mse", "softmax_mse",
             "error_rate", or a function of (outputs, y) that returns one number.
-        variables: A warm start.
+        variables: A warm start; for a function, its parameters.
         batch_size: Rows a step; by default all.
         validation: Held-out (x, y), whose loss goes into the history.
         validate_every: Steps between validations: by default 1, or with minibatches a twentieth of the run.
@@ -107,86 +83,24 @@ def train(
         eval_kwargs: Those in evaluation.
         callback: Called now and then with the steps taken and the latest record. Returning True stops the run.
         checkpoint: A `Checkpoint` to save to, and to resume from.
+
+    >>> x = {"a": jnp.linspace(0, 1, 8), "b": jnp.ones(8)}
+    >>> line = lambda w, x: w[0] * x["a"] + w[1] * x["b"]
+    >>> fit = jswarm.train(line, (x, 2 * x["a"] + 1), key, variables=jnp.zeros(2), optimizer=optax.sgd(0.5))
+    >>> print(fit.variables.round(2))
+    [2. 1.]
     """
     require_count("validate_every", 1 if validate_every is None else validate_every)
-    job = make_job(
-        Network.of(model, train_kwargs, eval_kwargs),
-        data,
-        key,
-        optimizer=pso() if optimizer is None else optimizer,
-        loss=loss,
-        variables=variables,
-        validation=validation,
-        batch_size=batch_size,
-        weight_decay=weight_decay,
-        frozen=frozen,
-        augment=augment,
-    )
-    steps = planned_steps(steps, evaluations, job.trainer.cost_range(job.task), default=500)
-    every = validate_every or (1 if job.task.batch_size is None else max(1, steps // 20))
-    stopping = Stopping(target=target, patience=patience, evaluations=evaluations)
-    training = _Training(job=job, stopping=stopping, steps=steps, validate_every=every)
-    if callback is None and checkpoint is None:
-        run = call_compiled(_whole, training, options=for_steps(job.step_bytes))
-    else:
-        training = jax.device_put(training)
-        run = run_in_parts(_start(training), functools.partial(_advance, training), training, callback, checkpoint)
-    return call_compiled(_finish, training, run, options=LONG_PASS)
-
-
-@jax.jit
-def _start(training: _Training) -> Run:
-    job, state, key = training.job.begin(training.steps)
-    worst, watch = jnp.full((), jnp.inf, jnp.result_type(float)), None
-    if job.validation is not None:
-        kept = None if training.stopping.patience is None else job.trainer.variables(key, job.task, state)
-        watch = _Watch(latest=worst, lowest=worst, variables=kept)
-    progress = _Progress(trainer=state, batch_key=job.task.key, step=jnp.int32(0), running_loss=worst, watch=watch)
-    return Run.start(key, progress, jax.eval_shape(_step, training, key, progress)[1], training.steps)
-
-
-@jax.jit
-def _step(training: _Training, key: jax.Array, progress: _Progress) -> tuple[_Progress, Record]:
-    job, task = training.job, training.job.task.replace(key=progress.batch_key)
-    state, record = job.trainer.step(key, task, progress.trainer)
-    if task.batch_size is not None:
-        # One lucky batch should not reach the target.
-        old, rate = progress.running_loss, jnp.maximum(1 / (progress.step + 1), 0.1)
-        record["loss"] = jnp.where(jnp.isfinite(old), old + rate * (record["loss"] - old), record["loss"])
-
-    def validate(watch: _Watch) -> _Watch:
-        assert job.validation is not None
-        variables = job.trainer.variables(key, task, state)
-        latest = task.evaluate(variables, job.validation)
-        better = _Watch(latest=latest, lowest=latest, variables=None if watch.variables is None else variables)
-        return jax.tree.map(functools.partial(jnp.where, latest < watch.lowest), better, watch).replace(latest=latest)
-
-    watch = progress.watch
-    if watch is not None:
-        due = (progress.step == 0) | ((training.steps - 1 - progress.step) % training.validate_every == 0)
-        watch = when(due, validate, watch)
-        record["validation_loss"] = watch.latest
-    return progress.replace(trainer=state, step=progress.step + 1, running_loss=record["loss"], watch=watch), record
-
-
-@jax.jit
-def _advance(training: _Training, run: Run, until: int) -> Run:
-    stopping = training.stopping
-    if stopping.patience is not None and training.job.validation is not None:
-        # Patience must outlast the gap between two validations.
-        stopping = stopping.replace(patience=jnp.maximum(stopping.patience, training.validate_every))
-    step = functools.partial(_step, training)
-    return advance(run, step, stopping, until, lambda progress: training.job.trainer.cost(progress.trainer))
-
-
-def _finish(training: _Training, run: Run) -> Fit:
-    progress, trainer = run.state, training.job.trainer
-    task = training.job.task.replace(key=progress.batch_key)
-    variables = (progress.watch and progress.watch.variables) or trainer.variables(run.key, task, progress.trainer)
-    variables, history = trainer.finish(run.key, task, variables), run.full_history()
-    loss = task.evaluate(variables, task.data)
-    return Fit(variables=variables, loss=loss, history=history, steps=run.taken, evaluations=history["evaluations"][-1])
-
-
-def _whole(training: _Training) -> Run:
-    return _advance(training, _start(training), training.steps)
+    if validate_every is not None and validation is None:
+        raise ValueError("validate_every needs validation rows")
+    start = unpack(model, variables, train_kwargs, eval_kwargs)
+    settings = {"loss": loss, "batch_size": batch_size, "weight_decay": weight_decay, "frozen": frozen}
+    with following(data, start.variables):
+        job = Training.of(start, data, key, optimizer or pso(), validation, augment=augment, **settings)
+        stopping = Stopping.of(steps, evaluations, job.trainer.cost_range(job.task), 500, target=target, patience=patience)
+        if validation is not None:
+            validate_every = validate_every or (1 if job.task.batch_size is None else max(1, stopping.steps // 20))
+            # Patience must outlast the gap between two validations.
+            stopping = stopping.replace(least_patience=validate_every)
+        fields = drive(job.replace(stopping=stopping, validate_every=validate_every), callback, checkpoint)
+    return Fit(network=start.network, **fields | {"variables": start.network.as_given(fields["variables"])})

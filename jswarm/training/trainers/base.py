@@ -4,14 +4,28 @@ from typing import Any, Self
 
 import jax
 
-from jswarm.core.loop import Record
+from jswarm.core.history import Record
 from jswarm.core.struct import Struct
 from jswarm.models.network import Variables
-from jswarm.training.task import Task
+from jswarm.training.objective import Task
 
 
 class Trainer(Struct):
-    """A pure `start` and `step` on a `Task`. The state is any pytree."""
+    """A pure `start` and `step` on a `Task`. The state is any pytree.
+
+    >>> class Still(jswarm.Trainer):
+    ...     def start(self, key, task, variables, steps):
+    ...         return variables
+    ...
+    ...     def step(self, key, task, state):
+    ...         return state, {"loss": task.evaluate(state, task.data), "evaluations": jnp.int32(1)}
+    ...
+    ...     def variables(self, key, task, state):
+    ...         return state
+    >>> data = jnp.ones(4), jnp.full(4, 3.0)
+    >>> print(jswarm.train(lambda w, x: w * x, data, key, variables=1.0, optimizer=Still(), steps=1).loss)
+    4.0
+    """
 
     def prepared(self, params: Any) -> Self:
         """The trainer as it goes into the compiled program, given the shapes of the parameters."""
@@ -35,6 +49,10 @@ class Trainer(Struct):
     def restart(self, key: jax.Array, task: Task, state: Any, variables: Variables, radius: Any) -> Any:
         """A state that goes on from pruned `variables`, with any swarm scattered within `radius` of them."""
         raise ValueError(f"{type(self).__name__} cannot train on after a cut: prune its result with jswarm.prune")
+
+    def rescored(self, key: jax.Array, task: Task, state: Any) -> tuple[jax.Array, jax.Array] | None:
+        """The best loss as stored, and as scored again with the key of the step that led to `state`; None if none is."""
+        return None
 
     def cost(self, state: Any) -> Any:
         """The most evaluations that the next step can make."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jswarm.backend.chunks import working_bytes
+from jswarm.backend.device import apart, exact_products
 from jswarm.backend.layout import laid_out
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Keyed
@@ -14,6 +15,9 @@ from jswarm.models.losses import row_losses
 from jswarm.models.network import Network, Variables
 from jswarm.swarm.scoring import as_scores
 from jswarm.training.rows import Rows
+
+# Fewer rows than this are never taken in blocks.
+LEAST_BLOCK = 256
 
 
 class Task(Struct):
@@ -23,6 +27,8 @@ class Task(Struct):
         loss: A built-in loss's name, or the user's function of (outputs, y).
         row_bytes: The largest array that the model makes for one row.
         noisy: Whether the loss changes from step to step, through minibatches, augmentation or dropout.
+        mixes_in_training: Whether a row's outputs depend on other rows, so that a batch cannot be taken in blocks;
+            likewise `mixes_in_evaluation`.
         frozen: A flag for each leaf of the parameters.
         restrict: Applied to the variables before every use; it holds pruned units at zero.
         key: Orders the minibatches.
@@ -34,11 +40,13 @@ class Task(Struct):
     key: jax.Array
     row_bytes: int = static()
     noisy: bool
+    mixes_in_training: bool
+    mixes_in_evaluation: bool
     frozen: tuple[bool, ...] = static()
     batch_size: int | None = static(None)
     augment: Keyed | None = static(None)
     weight_decay: Any = None
-    restrict: jax.tree_util.Partial | None = None
+    restrict: Callable[[Variables], Variables] | None = None
 
     def batch(self, key: jax.Array, index: jax.Array, stream: Any = 0) -> Rows:
         """Batch `index` of one of many independent streams, augmented."""
@@ -50,7 +58,7 @@ class Task(Struct):
     def objective(self, variables: Variables, batch: Rows, key: jax.Array) -> jax.Array:
         """What training minimises: the loss in training mode, plus weight decay."""
         # Short blocks leave room in the cache for several particles, which share each block and one product.
-        rows = max(256, self._block_rows // 8)
+        rows = max(LEAST_BLOCK, self._block_rows // 8)
         loss = self._in_blocks(lambda *args: self._training_loss(*args)[0], variables, batch, key, rows)
         return loss + self._decay(variables)
 
@@ -87,13 +95,14 @@ class Task(Struct):
             return self._loss(self.network.predict(self.restricted(variables), block.x), block)
 
         if isinstance(self.loss, str):
-            return rows.sum_blocks(of_block, self._block_rows)
+            return rows.sum_blocks(of_block, len(rows) if self.mixes_in_evaluation else self._block_rows)
 
-        def predicted(x: jax.Array) -> Any:
-            return jax.tree.map(lambda row: row[0], self.network.predict(self.restricted(variables), x[None]))
+        def predicted(x: Any) -> Any:
+            outputs = self.network.predict(self.restricted(variables), jax.tree.map(lambda row: row[None], x))
+            return jax.tree.map(lambda rows: rows[0], outputs)
 
         # A user's loss needs all the outputs at once, but the model need not make them at once.
-        if len(rows) * self.row_bytes < 2**27:
+        if self.mixes_in_evaluation or len(rows) * self.row_bytes < 2**27:
             return of_block(rows, 0)
         return self._loss(jax.lax.map(predicted, rows.x, batch_size=self._block_rows), rows)
 
@@ -117,6 +126,10 @@ class Task(Struct):
         statistics = jax.tree.map(measured, variables["batch_stats"], from_zero, updated_from(1.0, indices[0]))
         return {**variables, "batch_stats": statistics}
 
+    @property
+    def calls_back(self) -> bool:
+        return any(isinstance(part, Keyed) and part.calls_back for part in (self.network.effect, self.loss, self.augment))
+
     def restricted(self, variables: Variables) -> Variables:
         return variables if self.restrict is None else self.restrict(variables)
 
@@ -127,13 +140,13 @@ class Task(Struct):
 
     @property
     def _block_rows(self) -> int:
-        return max(256, working_bytes() // (2 * self.row_bytes))
+        return max(LEAST_BLOCK, working_bytes() // (2 * self.row_bytes))
 
     def _in_blocks(
         self, function: Callable[..., Any], variables: Variables, batch: Rows, key: jax.Array, rows: int
     ) -> Any:
-        # A user's loss, such as F1, need not be a sum over rows, and BatchNorm mixes them.
-        separable = isinstance(self.loss, str) and set(variables) == {"params"}
+        # A user's loss, such as F1, need not be a sum over rows, and nor need running statistics.
+        separable = isinstance(self.loss, str) and set(variables) == {"params"} and not self.mixes_in_training
 
         def of_block(block: Rows, number: Any) -> Any:
             return laid_out(function, len(block))(variables, block, jax.random.fold_in(key, number))
@@ -146,9 +159,10 @@ class Task(Struct):
 
     def _loss(self, outputs: Any, block: Rows) -> jax.Array:
         if not isinstance(self.loss, str):
-            return as_scores(self.loss.value(outputs, block.y), jnp.result_type(float)).loss
+            with exact_products():
+                return as_scores(self.loss.value(outputs, block.y), jnp.result_type(float)).loss
         # Fused into the sum, the network's last layers would not be vectorised.
-        losses = jax.lax.optimization_barrier(row_losses(self.loss, outputs, block.y))
+        losses = apart(row_losses(self.loss, outputs, block.y))
         return jnp.sum(losses * block.weights.astype(losses.dtype)).astype(jnp.result_type(float))
 
     def _decay(self, variables: Variables) -> Any:

@@ -7,16 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.core.loop import Record
+from jswarm.core.history import Record
 from jswarm.core.struct import Struct
+from jswarm.core.tracing import Keyed
+from jswarm.training.rows import Rows
 from jswarm.models.network import Network, Variables
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.state import State
-from jswarm.training.task import Task
-from jswarm.training.trainer import Trainer
+from jswarm.training.objective import Task
+from jswarm.training.trainers.base import Trainer
 
 
-class Flight(Struct):
+class SearchState(Struct):
     """A swarm over the parameters, and the model's other collections."""
 
     swarm: State
@@ -31,43 +33,47 @@ class Search(Trainer):
             root mean square of the given weights.
     """
 
+    stored_as = "swarm"
     swarm: Optimizer
     reach: Any = 2.0
 
-    def start(self, key: jax.Array, task: Task, variables: Variables, steps: Any) -> Flight:
+    def start(self, key: jax.Array, task: Task, variables: Variables, steps: Any) -> SearchState:
         params = variables["params"]
         frozen = jax.tree.unflatten(jax.tree.structure(params), task.frozen)
         swarm = self._placed(task, params).init(key, params, steps, frozen=frozen, noisy=task.noisy)
-        return Flight(swarm=swarm, others={name: value for name, value in variables.items() if name != "params"})
+        return SearchState(swarm=swarm, others={name: value for name, value in variables.items() if name != "params"})
 
-    def step(self, key: jax.Array, task: Task, state: Flight) -> tuple[Flight, Record]:
-        batch = task.batch(key, state.swarm.step)
-        return self.move(key, task, state, lambda variables, noise: task.objective(variables, batch, noise))
-
-    def move(self, key: jax.Array, task: Task, state: Flight, objective: Callable[..., Any]) -> tuple[Flight, Record]:
-        """One step of the swarm on `objective(variables, noise)`."""
-
-        def loss(params: Any, noise: jax.Array = key) -> jax.Array:
-            return objective({**state.others, "params": params}, noise)
-
+    def step(self, key: jax.Array, task: Task, state: SearchState) -> tuple[SearchState, Record]:
         optimizer = self._placed(task, state.swarm.space.unflatten(state.swarm.space.start))
-        swarm, info = optimizer.step(key, state.swarm, loss)
+        swarm, info = optimizer.step(key, state.swarm, self._loss(key, task, state, state.swarm.step))
         return state.replace(swarm=swarm), info.record()
 
-    def variables(self, key: jax.Array, task: Task, state: Flight) -> Variables:
+    def objective(self, task: Task, variables: Variables, batch: Rows, noise: jax.Array) -> jax.Array:
+        """What the swarm minimises."""
+        return task.objective(variables, batch, noise)
+
+    def rescored(self, key: jax.Array, task: Task, state: SearchState) -> tuple[jax.Array, jax.Array]:
+        noise = jax.random.fold_in(key, 0) if task.noisy else key
+        return state.swarm.loss, self._loss(key, task, state, state.swarm.step - 1)(state.swarm.params, noise)
+
+    def _loss(self, key: jax.Array, task: Task, state: SearchState, step: jax.Array) -> Callable[..., jax.Array]:
+        batch = task.batch(key, step)
+        return lambda params, noise=key: self.objective(task, {**state.others, "params": params}, batch, noise)
+
+    def variables(self, key: jax.Array, task: Task, state: SearchState) -> Variables:
         return task.calibrated({**state.others, "params": state.swarm.params}, key, batches=2)
 
     def finish(self, key: jax.Array, task: Task, variables: Variables) -> Variables:
         return task.calibrated(variables, key, batches=32)
 
-    def restart(self, key: jax.Array, task: Task, state: Flight, variables: Variables, radius: Any) -> Flight:
+    def restart(self, key: jax.Array, task: Task, state: SearchState, variables: Variables, radius: Any) -> SearchState:
         old = state.swarm
         new = self.replace(swarm=self.swarm.replace(spread=radius)).start(key, task, variables, old.steps)
         # The speed limit, the stage and the counts belong to the whole run.
         kept = {name: getattr(old, name) for name in ("extent", "step", "evaluations", "counts")}
         return new.replace(swarm=new.swarm.replace(**kept))
 
-    def cost(self, state: Flight) -> Any:
+    def cost(self, state: SearchState) -> Any:
         return self.swarm.cost(state.swarm)
 
     def cost_range(self, task: Task) -> tuple[int, int]:
@@ -75,7 +81,7 @@ class Search(Trainer):
 
     def _placed(self, task: Task, params: Any) -> Optimizer:
         if isinstance(self.swarm.spread, str):
-            return self.swarm.replace(spread=_Initialiser(task.network, (1, *task.data.x.shape[1:]), task.data.x.dtype))
+            return self.swarm.replace(spread=_Initialiser(task.network, Keyed.by_shape(task.data.shaped(1).x)))
         if self.swarm.spread is not None or self.swarm.bounds is not None:
             return self.swarm
         leaves, structure = jax.tree.flatten(params)
@@ -83,15 +89,17 @@ class Search(Trainer):
         # Biases start at 0, so they borrow the size of the rest.
         usual = jnp.where((sizes > 0).any(), jnp.mean(sizes, where=sizes > 0), 0.5)
         radii = self.reach * jnp.where(sizes > 0, sizes, usual)
-        # A pair would be read as a range, but parameters are always a mapping.
-        return self.swarm.replace(spread=jax.tree.unflatten(structure, list(radii)))
+        if not (type(params) is tuple and len(params) == 2):
+            return self.swarm.replace(spread=structure.unflatten(list(radii)))
+        # A pair of radii would be read as a range.
+        sides = ([leaf + side * radius for leaf, radius in zip(leaves, radii, strict=True)] for side in (-1, 1))
+        return self.swarm.replace(spread=tuple(map(structure.unflatten, sides)))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Initialiser:
     network: Network
-    shape: tuple[int, ...]
-    dtype: Any
+    x: Keyed
 
     def __call__(self, key: jax.Array) -> Any:
-        return self.network.init(key, jnp.zeros(self.shape, self.dtype))["params"]
+        return self.network.init(key, jax.tree.map(jnp.zeros_like, self.x.value))["params"]
