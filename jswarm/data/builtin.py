@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jswarm.data.tables.files import read_table
-
 BUILT_IN = {name: Path(__file__).parent / "sets" / f"{name}.csv" for name in ("iris", "wisconsin")}
 
 
@@ -15,9 +13,13 @@ def load_dataset(name: str) -> tuple[np.ndarray, np.ndarray]:
     The inputs are float32 in their own units, and the labels count from 0 in alphabetical order. Iris has
     150 rows, 4 inputs and 3 classes. Wisconsin breast cancer has 699 rows, 9 inputs and 2 classes; its
     16 missing values are NaN, which `split` fills in from the training part.
+
+    >>> x, y = jswarm.load_dataset("wisconsin")
+    >>> x.shape, np.bincount(y).tolist()
+    ((699, 9), [458, 241])
     """
     if name not in BUILT_IN:
         raise ValueError(f"unknown data set {name!r}; the built-in ones are {' and '.join(BUILT_IN)}")
-    frame = read_table(BUILT_IN[name])
-    labels = np.unique(frame.iloc[:, -1], return_inverse=True)[1]
-    return np.array(frame.iloc[:, :-1], np.float32, order="C"), labels.astype(np.int32)
+    cells = np.loadtxt(BUILT_IN[name], object, delimiter=",", skiprows=1)
+    labels = np.unique(cells[:, -1], return_inverse=True)[1]
+    return np.where(cells == "", np.nan, cells)[:, :-1].astype(np.float32), labels.astype(np.int32)

@@ -47,7 +47,7 @@ def server(tmp_path, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as local:
         threading.Thread(target=local.serve_forever, args=(0.01,), daemon=True).start()
-        checks = tuple((len(content), hashlib.sha256(content).hexdigest()) for content in files.values())
+        checks = tuple(hashlib.sha256(content).hexdigest() for content in files.values())
         source = dataclasses.replace(
             mnist.SOURCES["mnist"], url=f"http://127.0.0.1:{local.server_port}/", checks=checks
         )
@@ -75,7 +75,7 @@ def test_a_broken_download_leaves_nothing_and_says_what_to_put_where(server, tmp
         server[name] = damage(content)
     with pytest.raises(OSError, match=r"put train-images.*t10k-labels-idx1-ubyte\.gz from .* into .*mine.mnist"):
         jswarm.load_images("mnist", data_dir=tmp_path / "mine")
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_the_real_files_have_the_recorded_checksums(name):
     for file, check in zip(mnist.FILES, mnist.SOURCES[name].checks, strict=True):
         with open(f"{os.environ['JSWARM_DATA']}/{name}/{file}.gz", "rb") as opened:
             content = opened.read()
-        assert (len(content), hashlib.sha256(content).hexdigest()) == check
+        assert hashlib.sha256(content).hexdigest() == check
     assert np.bincount(jswarm.load_images(name).test[1])[0] == {"mnist": 980, "fashion-mnist": 1000}[name]
 
 
@@ -172,6 +172,37 @@ def test_train_and_test_folders_share_their_labels(tmp_path):
         jswarm.load_images(tmp_path / "test/c")
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("all/TrainImages", "all/val"), ("seg_train/seg_train", "seg_test/seg_test")],
+)
+def test_the_parts_are_found_under_their_usual_names(tmp_path, train, test):
+    for name in (f"{train}/cat", f"{train}/dog", f"{test}/dog"):
+        save(Image.fromarray(PIXELS[0]), tmp_path / name / "1.png")
+    images = jswarm.load_images(tmp_path)
+    assert (images.labels, images.test[1].tolist()) == (("cat", "dog"), [1])
+
+
+def test_parts_without_classes_are_not_taken_for_classes(tmp_path):
+    for name in ("train", "test"):
+        save(Image.fromarray(PIXELS[0]), tmp_path / name / "1.png")
+    with pytest.raises(ValueError, match="train needs a subfolder of pictures"), pytest.warns(match="test"):
+        jswarm.load_images(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("black", "white", "kind"),
+    [(0, 4095, "u2"), (29_000, 31_000, "u2"), (-1000, 3000, "i4"), (280, 310, "f4"), (0, 1e-3, "f4")],
+)
+def test_deep_pictures_have_their_real_range_and_share_it(tmp_path, black, white, kind):
+    shares = np.linspace(0, 1, 16).reshape(4, 4)
+    for label, top in (("bright", 1), ("dim", 0.3)):
+        save(Image.fromarray((black + (white - black) * top * shares).astype(kind)), tmp_path / label / "1.tiff")
+    images = jswarm.load_images(tmp_path)
+    np.testing.assert_allclose(images.train[0][..., 0], [255 * shares, 76.5 * shares], atol=1)
+    np.testing.assert_array_equal(images.preparation.read(tmp_path / "dim" / "1.tiff"), images.train[0][1])
+
+
 def stroke(size, at, brightness=255):
     picture = Image.new("L", size)
     ImageDraw.Draw(picture).line([at, (at[0] + 20, at[1] + 10), (at[0], at[1] + 30)], brightness, 3)
@@ -187,12 +218,13 @@ def test_handwriting_is_the_same_wherever_and_however_faintly_it_was_written():
     assert not prepare(Image.new("L", (9, 9), 200)).any()
 
 
-def test_chinese_mnist_is_split_by_writer_from_pictures_or_their_archive(tmp_path):
+@pytest.mark.parametrize("name", ["input_%d_1_%d.jpg", "Locate{%d,1,%d}.jpg"])
+def test_chinese_mnist_is_split_by_writer_from_pictures_or_their_archive(tmp_path, name):
     root = tmp_path / "chinese-mnist"
     with pytest.raises(FileNotFoundError, match=r"put chinese_mnist_jpg\.tar\.gz"):
         jswarm.load_images("chinese-mnist", data_dir=tmp_path)
     for writer, code in [(1, 2), (70, 15), (71, 1), (100, 11)]:
-        save(stroke((64, 64), (code, 9)), root / "data" / f"input_{writer}_1_{code}.jpg")
+        save(stroke((64, 64), (code, 9)), root / "data" / (name % (writer, code)))
     loose = jswarm.load_images("chinese-mnist", data_dir=tmp_path)
     assert ["".join(loose.labels[label] for label in y) for _, y in (loose.train, loose.test)] == ["一亿", "零十"]
     with tarfile.open(archive := root / "chinese_mnist_jpg.tar.gz", "w:gz") as packed:

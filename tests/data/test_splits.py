@@ -33,3 +33,23 @@ def test_scaling_is_learned_on_the_training_part_alone():
     expected = np.nan_to_num((x[test] - np.nanmean(x[train], axis=0)) / np.nanstd(x[train], axis=0))
     np.testing.assert_allclose(x_test, expected, atol=1e-4)
     np.testing.assert_array_equal(y_train, y[train])
+
+
+@pytest.mark.parametrize(
+    "times", [1.7e9 + np.arange(20.0), 1_700_000_000_000 + np.arange(20), np.arange(20.0) * 1e45], ids=range(3)
+)
+def test_large_inputs_keep_what_tells_rows_apart(times):
+    (x, y), _ = jswarm.split(jax.random.key(0), times[:, None], np.arange(20.0))
+    np.testing.assert_allclose(x[:, 0], (y - y.mean()) / y.std(), atol=1e-5)
+
+
+def test_traced_timestamps_and_infinities():
+    split, key, y = jax.jit(jswarm.split), jax.random.key(0), np.arange(20.0)
+    (x, kept), _ = split(key, 1_700_000_000 + np.arange(20)[:, None], y)
+    np.testing.assert_allclose(x[:, 0], (kept - kept.mean()) / kept.std(), atol=1e-5)
+    broken = np.where(y == 3, np.inf, y)[:, None]
+    assert np.isnan(split(key, broken, y)[0][0]).all()
+    with pytest.raises(ValueError, match=r"x\[3, 0\] is infinite"):
+        jswarm.split(key, broken, y)
+    with pytest.raises(ValueError, match="subtract its mean"):
+        jswarm.split(key, y[:, None], 1.7e9 + y)

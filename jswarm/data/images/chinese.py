@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jswarm.data.images.image_set import RESAMPLING, ImageSet, Part, Preparation, empty_images
+from jswarm.data.images.image_set import RESAMPLING, ImageSet, Labelled, Preparation, empty_images
 
 _SIDE = 28
 _ARCHIVE = "chinese_mnist_jpg.tar.gz"
 _NUMERALS = tuple("零一二三四五六七八九十百千万亿")
-_PICTURE = re.compile(r"input_(\d+)_(\d+)_(\d+)\.jpg")
+# Writer, sheet and character, as Kaggle's copy names them or as the makers do: Locate{1,3,4}.jpg.
+_PICTURE = re.compile(r"(?:input_|locate\W?)(\d+)[_,](\d+)[_,](\d+)\W?\.jpg", re.IGNORECASE)
 _LAST_TRAINING_WRITER = 70
 
 HCL_CHARACTERS = tuple(bytes([0xB0 + i // 94, 0xA1 + i % 94]).decode("gb2312") for i in range(3755))
@@ -40,8 +41,8 @@ def load_chinese_mnist(folder: Path, size: int | None) -> ImageSet:
             images[writer, sheet, code] = preparation.read(io.BytesIO(content), name)
     if not images:
         raise FileNotFoundError(
-            f"Chinese MNIST is not in {folder}: put {_ARCHIVE}, or the input_*.jpg pictures, "
-            "from doi 10.17634/137930-3 there"
+            f"Chinese MNIST is not in {folder}: put {_ARCHIVE}, or its pictures, named like Locate{{1,3,4}}.jpg or "
+            "input_1_3_4.jpg, from doi 10.17634/137930-3 there"
         )
     names = np.array(sorted(images))
     x, y = np.stack([images[name] for name in sorted(images)]), names[:, 2].astype(np.int32) - 1
@@ -53,7 +54,7 @@ def load_chinese_mnist(folder: Path, size: int | None) -> ImageSet:
 
 def _numeral_files(folder: Path) -> Iterator[tuple[str, bytes]]:
     if not (folder / _ARCHIVE).is_file():
-        yield from ((str(path), path.read_bytes()) for path in folder.rglob("input_*.jpg"))
+        yield from ((str(path), path.read_bytes()) for path in folder.rglob("*") if _PICTURE.fullmatch(path.name))
         return
     try:
         with tarfile.open(folder / _ARCHIVE) as archive:
@@ -86,7 +87,7 @@ def load_hcl2000(
 
 
 @dataclass(frozen=True)
-class _Writers(Sequence[Part]):
+class _Writers(Sequence[Labelled]):
     """A piece for each writer, read on use: all the test writers together take nearly a gigabyte."""
 
     paths: list[Path]
@@ -127,7 +128,7 @@ def _choose_writers(files: dict[int, Path], writers: int | Collection[int] | Non
     return [files[number] for number in numbers]
 
 
-def _read_writers(paths: list[Path], records: list[int], side: int) -> Part:
+def _read_writers(paths: list[Path], records: list[int], side: int) -> Labelled:
     images = empty_images(len(paths) * len(records), (side, side, 1))
     for path, target in zip(paths, images.reshape(len(paths), -1, side, side), strict=True):
         packed = np.fromfile(path, np.uint8, offset=_HCL_RECORD).reshape(-1, _HCL_RECORD)[records]

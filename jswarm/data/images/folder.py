@@ -1,6 +1,8 @@
 """A folder with a subfolder of pictures for each class, or `train` and `test` folders of that kind."""
 
+import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -9,37 +11,69 @@ from PIL import ExifTags, Image
 from jswarm.data.images.image_set import (
     SUFFIXES,
     ImageSet,
-    Part,
+    Labelled,
     Preparation,
     common_preparation,
+    decode,
     empty_images,
+    is_deep,
     open_picture,
 )
 
-# In order of preference as the test part.
-_HELD_OUT = ("test", "testing", "val", "valid", "validation")
-_TRAINING = ("train", "training")
 _LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def load_folder(folder: Path, size: int | None) -> ImageSet:
     """Read every picture at one size, in colour if any has it. Other files are named in a warning and left out."""
-    parts = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
-    train_name = next((name for name in _TRAINING if name in parts), None)
-    # A class may be called "train" too, but then it holds pictures and no folders.
-    if train_name is None or not any(path.is_dir() for path in _entries(parts[train_name])):
-        train, test = _classes(folder), None
-    else:
-        train = _classes(parts[train_name])
-        test = next((_classes(parts[name]) for name in _HELD_OUT if name in parts), None)
+    train, test = _parts(_unwrapped(folder))
     labels = tuple(train)
-    if unseen := sorted(set(test or ()) - set(labels)):
+    if unseen := sorted(set(test) - set(labels)):
         raise ValueError(f"the test part of {folder} has the class {unseen[0]!r}, which its training part lacks")
-    sizes, colours = zip(*(_header(path) for paths in train.values() for path in paths), strict=True)
-    preparation = common_preparation(list(sizes), any(colours), size)
+    headers = {path: _header(path) for paths in train.values() for path in paths}
+    colour = any(Image.getmodebase(mode) != "L" for _, mode in headers.values())
+    deep = (decode(path) for path, (_, mode) in headers.items() if is_deep(mode))
+    preparation = common_preparation([own for own, _ in headers.values()], colour, size, deep)
     return ImageSet(
         _read(train, labels, preparation), [_read(test, labels, preparation)] if test else [], labels, preparation
     )
+
+
+def _parts(folder: Path) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
+    """The pictures of each class for training and for testing, from folders with names like `training_set`."""
+
+    def named(word: str) -> list[Path]:
+        pattern = f"(?<![a-z])(?:{word})(?:ing)?(?:set|data|images|imgs)?(?![a-z])"
+        return [path for path in _folders(folder) if re.search(pattern, path.name.lower())]
+
+    trains, tests = named("train"), [*named("test"), *named("val|valid|validation|eval|dev")]
+    # A class may be called "train" too, but then it holds no folders, and has other classes beside it.
+    if not trains or not (_folders(trains[0]) or {*trains, *tests} == set(_folders(folder))):
+        return _classes(folder), {}
+    # A contest's test pictures come without their classes.
+    test = next((path for path in tests if _folders(_unwrapped(path))), None)
+    warn_left_out([path for path in _folders(folder) if path not in (trains[0], test)], "neither of the two parts")
+    return _classes(_unwrapped(trains[0])), _classes(_unwrapped(test)) if test else {}
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Past the folders around the classes, which unpacking an archive adds."""
+    while len(inside := _folders(folder)) == 1 and (_folders(inside[0]) or inside[0].name == folder.name):
+        if inside[0].is_symlink():
+            return inside[0]
+        folder = inside[0]
+    return folder
+
+
+def pictures_among(paths: Iterable[Path]) -> list[Path]:
+    """The files among `paths`, and the pictures under the folders among them."""
+    files = []
+    for path in paths:
+        pictures, others = find_pictures(path) if path.is_dir() else ([path], [])
+        if not pictures:
+            raise ValueError(f"{path} holds no pictures")
+        warn_left_out(others)
+        files += pictures
+    return files
 
 
 def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -67,6 +101,10 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _LITTER)
 
 
+def _folders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
+
+
 def _classes(folder: Path) -> dict[str, list[Path]]:
     classes, strays = {}, []
     for path in _entries(folder):
@@ -80,16 +118,16 @@ def _classes(folder: Path) -> dict[str, list[Path]]:
     return classes
 
 
-def _header(path: Path) -> tuple[tuple[int, int], bool]:
-    """The upright height and width of a picture, and whether it is stored in colour."""
+def _header(path: Path) -> tuple[tuple[int, int], str]:
+    """The upright height and width of a picture, and its Pillow mode."""
     with open_picture(path) as picture:
         # A PNG would be decoded whole in search of a tag that only cameras write.
         sideways = "exif" in picture.info and picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         size = picture.size if sideways else (picture.height, picture.width)
-        return size, Image.getmodebase(picture.mode) != "L"
+        return size, picture.mode
 
 
-def _read(classes: dict[str, list[Path]], labels: tuple[str, ...], preparation: Preparation) -> Part:
+def _read(classes: dict[str, list[Path]], labels: tuple[str, ...], preparation: Preparation) -> Labelled:
     numbers = {label: number for number, label in enumerate(labels)}
     files = [(path, numbers[label]) for label, paths in classes.items() for path in paths]
     images = empty_images(len(files), preparation.shape)

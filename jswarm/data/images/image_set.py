@@ -1,8 +1,8 @@
 """Labelled images as arrays of bytes, and how a picture file becomes one of them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-type Part = tuple[np.ndarray, np.ndarray]
+type Labelled = tuple[np.ndarray, np.ndarray]
 
 RESAMPLING = Image.Resampling.BILINEAR
 LARGEST_SIDE = 512
@@ -28,11 +28,14 @@ class Preparation:
         ink: For handwriting, the share of the side that the strokes fill once they are made bright on black,
             cropped and centred. None only resizes.
         framed: The side of pictures that are framed already, as the set's own are, and so are not cropped.
+        levels: The values of black and white in pictures of deep integers ("I") and of floats ("F"). Without an
+            entry, each such picture gives its own.
     """
 
     shape: tuple[int, int, int]
     ink: float | None = None
     framed: int | None = None
+    levels: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if not all(1 <= side <= LARGEST_SIDE for side in self.shape[:2]):
@@ -40,7 +43,7 @@ class Preparation:
 
     def __call__(self, picture: Image.Image) -> np.ndarray:
         height, width, channels = self.shape
-        picture = _opaque(picture).convert("L" if channels == 1 else "RGB")
+        picture = _opaque(picture, self.levels).convert("L" if channels == 1 else "RGB")
         if self.ink is not None:
             picture = _bright_on_dark(picture)
             if picture.size != (self.framed, self.framed):
@@ -48,13 +51,8 @@ class Preparation:
         return np.asarray(picture.resize((width, height), RESAMPLING)).reshape(self.shape)
 
     def read(self, file: Path | IO[bytes], name: object = None) -> np.ndarray:
-        """Prepare a picture file, turned upright as its camera recorded."""
-        with open_picture(file, name) as picture:
-            try:
-                upright = ImageOps.exif_transpose(picture)
-            except (OSError, SyntaxError, ValueError) as error:
-                raise ValueError(f"{name or file} is cut off or damaged: {error}") from error
-        return self(upright)
+        """Prepare a picture file."""
+        return self(decode(file, name))
 
     def _crop(self, picture: Image.Image, share: float) -> np.ndarray:
         pixels = np.asarray(picture)
@@ -82,13 +80,13 @@ class ImageSet:
         preparation: Brings a new picture into the same form.
     """
 
-    train: Part
-    test_pieces: Sequence[Part]
+    train: Labelled
+    test_pieces: Sequence[Labelled]
     labels: tuple[str, ...]
     preparation: Preparation
 
     @cached_property
-    def test(self) -> Part | None:
+    def test(self) -> Labelled | None:
         """The whole test part, or None where the set has none."""
         if len(self.test_pieces) < 2:
             return next(iter(self.test_pieces), None)
@@ -108,12 +106,45 @@ def open_picture(file: Path | IO[bytes], name: object = None) -> Image.Image:
         raise ValueError(f"{name or file} is not a picture that can be read ({', '.join(SUFFIXES)})") from error
 
 
-def common_preparation(sizes: list[tuple[int, int]], colour: bool, side: int | None) -> Preparation:
+def decode(file: Path | IO[bytes], name: object = None) -> Image.Image:
+    """A picture's pixels, turned upright as its camera recorded."""
+    with open_picture(file, name) as picture:
+        try:
+            return ImageOps.exif_transpose(picture)
+        except (OSError, SyntaxError, ValueError) as error:
+            raise ValueError(f"{name or file} is cut off or damaged: {error}") from error
+
+
+def is_deep(mode: str) -> bool:
+    """Whether a picture of this Pillow mode has more than eight bits to a pixel of grey."""
+    return mode[0] in "IF"
+
+
+def shared_levels(pictures: Iterable[Image.Image]) -> dict[str, tuple[float, float]]:
+    """Black and white for deep pictures, the same for all so that a darker one stays darker."""
+    ends: dict[str, list[float]] = {}
+    for picture in pictures:
+        pixels = np.asarray(picture)
+        if is_deep(picture.mode) and len(known := pixels[np.isfinite(pixels)]):
+            # A few dead or hot pixels do not count.
+            ends.setdefault(picture.mode[0], []).extend(np.quantile(known, [1e-4, 1 - 1e-4], method="nearest").tolist())
+    levels = {}
+    for kind, values in ends.items():
+        low, high = min(values), max(values)
+        # A range that fills much of the usual one, such as 0 to 1 or to 4095, is that one.
+        white = 1 if high <= 1 else 2 ** max(8, math.ceil(math.log2(high + 1))) - 1
+        levels[kind] = (0, white) if low == high or (low >= 0 and high - low >= white / 4) else (low, high)
+    return levels
+
+
+def common_preparation(
+    sizes: list[tuple[int, int]], colour: bool, side: int | None, deep: Iterable[Image.Image]
+) -> Preparation:
     """The median (height, width) of `sizes`, scaled so that its longer side is `side`, or else at most 64."""
     size = np.median(sizes, axis=0)
     longest = min(size.max(), 64) if side is None else side
     height, width = (math.ceil(length * longest / size.max()) for length in size)
-    return Preparation((height, width, 3 if colour else 1))
+    return Preparation((height, width, 3 if colour else 1), levels=shared_levels(deep))
 
 
 def empty_images(count: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -124,13 +155,12 @@ def empty_images(count: int, shape: tuple[int, ...]) -> np.ndarray:
     return memory[start : start + size].reshape(count, *shape)
 
 
-def _opaque(picture: Image.Image) -> Image.Image:
+def _opaque(picture: Image.Image, levels: Mapping[str, Sequence[float]]) -> Image.Image:
     """Eight bits a channel and no transparency. `convert` alone would clip deep pixels and expose hidden ones."""
-    if picture.mode.startswith("I"):
-        return Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
-    if picture.mode == "F":
-        pixels = np.nan_to_num(np.asarray(picture))
-        return Image.fromarray((pixels * (255 if pixels.max() <= 1 else 1)).round().clip(0, 255).astype(np.uint8))
+    if is_deep(picture.mode):
+        black, white = levels.get(picture.mode[0]) or shared_levels([picture]).get(picture.mode[0], (0, 1))
+        shares = np.nan_to_num((np.asarray(picture, np.float64) - black) / (white - black)).clip(0, 1)
+        return Image.fromarray((shares * 255).round().astype(np.uint8))
     if not picture.has_transparency_data:
         return picture
     picture = picture.convert("RGBA")

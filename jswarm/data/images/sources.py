@@ -33,6 +33,14 @@ def load_images(
             the pictures' own, up to 64.
         classes: For HCL2000, how many characters to read from the start, or a string of those wanted.
         writers: For HCL2000, how many writers to read of each part, or their numbers.
+
+    >>> import os, PIL.Image
+    >>> for colour in ("black", "white"):
+    ...     os.makedirs(f"squares/{colour}")
+    ...     PIL.Image.new("L", (8, 8), colour).save(f"squares/{colour}/1.png")
+    >>> images = jswarm.load_images("squares")
+    >>> images.labels, images.train[0].shape
+    (('black', 'white'), (2, 8, 8, 1))
     """
     root = data_dir or os.environ.get("JSWARM_DATA")
     root = Path(root).expanduser() if root else None
@@ -51,6 +59,9 @@ def load_images(
             images = chinese.load_chinese_mnist(folder, size)
     elif isinstance(source, Path) or Path(source).is_dir():
         images = load_folder(Path(source), size)
+    # TFDS keeps a set in a folder of its name too.
+    elif root and (root / source).is_dir() and not any((root / source).glob("**/dataset_info.json")):
+        images = load_folder(root / source, size)
     elif (found := load_tfds(source, root, size)) is not None:
         images = found
     else:

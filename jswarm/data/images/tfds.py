@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jswarm.data.images.image_set import ImageSet, Part, common_preparation, empty_images
+from jswarm.data.images.image_set import ImageSet, Labelled, common_preparation, empty_images
 
 # `name`, `name/config` or `name:1.2.3`. A namespace would make TFDS fetch and run a stranger's code.
 _NAME = re.compile(r"([a-z]\w*)(/[\w.-]+)?(:[\d.*]+)?", re.ASCII)
@@ -77,19 +77,22 @@ def _read(builder: Any, size: int | None) -> ImageSet:
     splits = builder.info.splits
     if "train" not in splits:
         raise ValueError(f"the TFDS set {builder.name} has no train split, only {', '.join(splits)}")
-    shapes = [example[image].shape for example in itertools.islice(_examples(builder, "train"), _SIZE_SAMPLE)]
-    preparation = common_preparation([shape[:2] for shape in shapes], any(shape[2] > 2 for shape in shapes), size)
 
-    def read_split(split: str) -> Part:
+    def picture(example: dict[str, Any]) -> Image.Image:
+        return Image.fromarray(example[image][..., 0] if example[image].shape[2] == 1 else example[image])
+
+    sample = list(map(picture, itertools.islice(_examples(builder, "train"), _SIZE_SAMPLE)))
+    colour = any(len(one.getbands()) > 2 for one in sample)
+    preparation = common_preparation([(one.height, one.width) for one in sample], colour, size, sample)
+
+    def read_split(split: str) -> Labelled:
         x = empty_images(splits[split].num_examples, preparation.shape)
         y = np.empty(len(x), np.int32)
         count = 0
         for example in _examples(builder, split):
             # A label of -1 is one that the set withholds.
             if example[label] >= 0:
-                pixels = example[image]
-                x[count] = preparation(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
-                y[count] = example[label]
+                x[count], y[count] = preparation(picture(example)), example[label]
                 count += 1
         return x[:count], y[:count]
 

@@ -40,6 +40,27 @@ def spelled_with(cells: pd.Series, decimal: str) -> np.ndarray:
     return cells.str.fullmatch(number_pattern(decimal)).to_numpy(bool, na_value=False)
 
 
+def proven_marks(with_point: np.ndarray, with_comma: np.ndarray) -> set[str]:
+    """The decimal marks that some cell needs, from which cells are numbers under each."""
+    needed = {".": with_point & ~with_comma, ",": with_comma & ~with_point}
+    return {mark for mark, proofs in needed.items() if proofs.any()}
+
+
+def look_like_fractions(cells: pd.Series, with_point: np.ndarray, two_ways: np.ndarray) -> bool:
+    """Whether cells such as 2.092 are surely not thousands, as they may be beside 602, 541 and 87."""
+    hundreds = with_point[~two_ways]
+    return not cells.str.contains(",").any() and np.sum(np.abs(hundreds) > np.abs(with_point[two_ways]).max()) < 3
+
+
+def codes_among_gaps(cells: pd.Series) -> set[str]:
+    """`NA`, if most other cells are two capitals as well: beside EU and AS it is a place."""
+    if not cells.isin(["NA"]).any():
+        return set()
+    others = cells.dropna().drop_duplicates()
+    codes = others[~others.isin(MISSING)].str.fullmatch("[A-Z]{2}")
+    return {"NA"} if 2 * codes.sum() > len(codes) else set()
+
+
 def parse_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """The cells as float64, with NaN for those that are not numbers. A percentage is a hundredth."""
     numbers = cells.where(spelled_with(cells, decimal))

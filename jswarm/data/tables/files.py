@@ -1,15 +1,16 @@
 """Table files as people save them: delimited text, Excel workbooks and Parquet."""
 
+import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched, chain, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -17,11 +18,12 @@ import pyarrow as pa
 from jswarm.data.tables import layout
 from jswarm.data.tables.cells import DECIMAL_MARKS, MISSING_NUMBER, is_number, to_text
 from jswarm.data.tables.layout import Row
-from jswarm.data.tables.table import Table
+from jswarm.data.tables.leaks import without_sums
+from jswarm.data.tables.table import Dialect, Table
 
 MOST_COLUMNS = 10_000
 _SAMPLE_ROWS = 300
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 
 type NumberedRows = Iterator[tuple[int, Row]]
 
@@ -29,11 +31,16 @@ type NumberedRows = Iterator[tuple[int, Row]]
 def read_table(path: str | Path, **options: Any) -> pd.DataFrame:
     """Read a table file as `jswarm fit` does, into a data frame of float64 and text columns.
 
-    The separator, decimal mark, encoding, title rows and header are worked out from the file. Where it is
+    The separator, decimal mark, encoding, title rows, totals and header are worked out from the file. Where it is
     ambiguous, a ValueError says so, and one of the options settles it: `header` (True or False), `separator`,
-    `decimal` ("." or ","), `missing` (more spellings of a missing value) and `sheet` (of a workbook).
+    `decimal` ("." or ","), `encoding`, `missing` (more spellings of a missing value), `not_missing` (those, such
+    as "NA", that are a category) and `sheet` (of a workbook).
+
+    >>> _ = open("prices.csv", "w").write("Spring\\n\\nitem;price\\ntea;1.204,50\\nrice;?\\n")
+    >>> jswarm.read_table("prices.csv").price.tolist()
+    [1204.5, nan]
     """
-    table = open_table(Path(path), **options)
+    table = without_sums(open_table(Path(path), **options))
     columns = {name: table.numbers_or_text(name) for name in table.names}
     return pd.DataFrame(columns, index=table.frame.index).reset_index(drop=True)
 
@@ -44,40 +51,65 @@ def open_table(
     header: bool | None = None,
     separator: str | None = None,
     decimal: str | None = None,
-    missing: Collection[str] = (),
+    encoding: str | None = None,
+    missing: Sequence[str] = (),
+    not_missing: Sequence[str] = (),
     sheet: str | None = None,
+    training: Dialect | None = None,
 ) -> Table:
-    """Find the rows and columns of a table file, and leave its cells as they are."""
+    """Find the rows and columns of a table file, and leave its cells as they are.
+
+    A table to predict on is taken to be written as the `training` one was, and keeps its empty rows.
+    """
+    try:
+        encoding = encoding and codecs.lookup(encoding).name
+    except LookupError:
+        raise ValueError(f"there is no encoding {encoding!r}; examples are utf-8, cp1251 and shift-jis") from None
     if decimal not in (None, *DECIMAL_MARKS):
         raise ValueError(f"the decimal mark is '.' or ',', not {decimal!r}")
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
     if separator is not None and len(separator) != 1:
         raise ValueError(f"the separator is one character, 'tab' or 'space', not {separator!r}")
     notes: list[str] = []
+    earlier, keep_empty = training or Dialect(), training is not None
+    header = training.has_header if training and header is None else header
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             frame, header = _parquet_frame(path), True
         elif path.suffix.lower() in (".xlsx", ".xlsm"):
-            frame, header = _frame(_workbook_rows(path, sheet), header, notes)
+            cells = _worksheet(path, sheet)
+            rows = enumerate((list(map(to_text, row)) for row in cells.itertuples(index=False)), start=1)
+            frame, header = _frame(rows, header, notes, keep_empty)
+            frame = cells.iloc[frame.index - 1, : frame.shape[1]].set_axis(frame.index).set_axis(frame.columns, axis=1)
         else:
-            lines = _lines(path)
-            sample = list(islice(lines, _SAMPLE_ROWS))
-            separator = separator or layout.guess_separator(sample)
-            frame, header = _frame(layout.split_lines(chain(sample, lines), separator, strict=True), header, notes)
+            data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+            codec = encoding or _encoding(data, earlier.encoding)
+            lines = io.TextIOWrapper(io.BytesIO(data), codec, newline="")
+            sample = [line.removeprefix("\ufeff") for line in islice(lines, _SAMPLE_ROWS)]
+            separator = separator or layout.guess_separator(sample, earlier.separator)
+            cut = layout.split_lines(
+                chain(sample, lines), separator, layout.guess_quote(sample, separator), strict=True
+            )
+            frame, header = _frame(cut, header, notes, keep_empty)
         if frame.empty:
             raise ValueError("it has column names but no rows")
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not in the encoding {codec}; name its own with --encoding") from error
     except (ValueError, EOFError, BadZipFile, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: {error}") from error
-    return Table(frame, has_header=header, decimal=decimal, separator=separator, missing=missing, notes=notes)
+    # One column shows nothing of the program that wrote it.
+    separator = separator if frame.shape[1] > 1 else None
+    markers = ([given] if isinstance(given, str) else list(given) for given in (missing, not_missing))
+    return Table(frame, Dialect((), header, *markers, separator, decimal, encoding), earlier, notes)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if match is None or "\0" in str(match):
+def _encoding(data: bytes, earlier: str | None) -> str:
+    others = ["cp1252", "gb18030"] if earlier in (None, *_UNICODE) else [earlier]
+    choices: dict[str, Any] = {"include_encodings": _UNICODE + others, "no_match_encoding": others[0]}
+    found = chardet.detect(data, max_bytes=len(data) + 1, compat_names=False, **choices)
+    if found["encoding"] is None:
         raise ValueError("it is not a text file; tables are read from CSV and the like, .xlsx and .parquet")
-    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-    return io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
+    return found["encoding"]
 
 
 def _parquet_frame(path: Path) -> pd.DataFrame:
@@ -89,7 +121,7 @@ def _parquet_frame(path: Path) -> pd.DataFrame:
     return frame
 
 
-def _workbook_rows(path: Path, sheet: str | None) -> NumberedRows:
+def _worksheet(path: Path, sheet: str | None) -> pd.DataFrame:
     try:
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
     except (KeyError, SyntaxError) as error:
@@ -97,14 +129,23 @@ def _workbook_rows(path: Path, sheet: str | None) -> NumberedRows:
     used = [name for name, frame in sheets.items() if not frame.empty]
     if sheet not in sheets and (sheet is not None or len(used) > 1):
         raise ValueError(f"its sheets are {', '.join(map(repr, used))}; choose one with --sheet")
-    for name in used if sheet is None else [sheet]:
-        for number, values in enumerate(sheets[name].itertuples(index=False), start=1):
-            if layout.filled(row := [to_text(value) for value in values]):
-                yield number, row
+    return next((sheets[name] for name in (used if sheet is None else [sheet])), pd.DataFrame())
 
 
-def _frame(rows: NumberedRows, header: bool | None, notes: list[str]) -> tuple[pd.DataFrame, bool]:
+def _frame(
+    every_row: NumberedRows, header: bool | None, notes: list[str], keep_empty: bool
+) -> tuple[pd.DataFrame, bool]:
     """The table among these rows as columns of text, indexed by line, and whether it had a header."""
+    empty: dict[int, Row] = {}
+
+    def with_cells() -> NumberedRows:
+        for line, row in every_row:
+            if any(map(str.strip, row)):
+                yield line, row
+            else:
+                empty[line] = row
+
+    rows = with_cells()
     sample = list(islice(rows, _SAMPLE_ROWS))
     if not sample:
         raise ValueError("it is empty")
@@ -130,7 +171,15 @@ def _frame(rows: NumberedRows, header: bool | None, notes: list[str]) -> tuple[p
         numeric_start=numeric_start,
         notes=notes,
     )
-    return _text_columns(records, _distinct_names(names + [""] * (width - len(names)))), header
+    frame = _text_columns(records, _distinct_names(names + [""] * (width - len(names))))
+    if keep_empty:
+        # A blank line is a row only among rows of one cell.
+        start, last = sample[titles][0], frame.index.max()
+        kept = [
+            line for line, row in empty.items() if line > start and (len(row) >= width or line < last * (width == 1))
+        ]
+        frame = frame.reindex(frame.index.union(pd.Index(kept, int, name="line")))
+    return frame, header
 
 
 def _records(

@@ -1,6 +1,7 @@
 """How a table lies in a file: its separator, where it starts, and whether its first row holds names."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -10,17 +11,21 @@ from jswarm.data.tables.cells import MISSING_NUMBER, is_number
 
 type Row = list[str]
 
+# Columns that were lined up by hand are set apart by runs of tabs, or of any blanks.
+_RUNS = {"\t+": re.compile(r"\t+"), " ": re.compile(r"\t")}
 
-def split_lines(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[tuple[int, Row]]:
-    """The rows that hold anything, with their line numbers. A space as separator stands for any run of blanks."""
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+def split_lines(
+    lines: Iterable[str], separator: str, quote: str = '"', *, strict: bool = False
+) -> Iterator[tuple[int, Row]]:
+    """The rows, with their line numbers. A space as separator stands for any run of blanks."""
+    if separator in _RUNS:
+        lines = (_RUNS[separator].sub(separator[0], line).strip() + "\n" for line in lines)
+    reader = csv.reader(lines, delimiter=separator[0], quotechar=quote, skipinitialspace=True, strict=strict)
     line = 1
     try:
         for row in reader:
-            if any(map(str.strip, row)):
-                yield line, row
+            yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:
@@ -32,22 +37,34 @@ def usual_length(rows: Sequence[Row]) -> int:
     return Counter(map(len, reversed(rows))).most_common(1)[0][0]
 
 
-def guess_separator(lines: Sequence[str]) -> str:
-    """The separator that cuts these lines most evenly, and into the most numbers."""
+def guess_separator(lines: Sequence[str], likely: str | None = None) -> str:
+    """The `likely` separator if it cuts these lines evenly; else the one that does so best, into the most numbers."""
     evenness, numbers = {}, {}
-    for separator in "\t;,| ":
-        rows = [row for _, row in split_lines(lines, separator)]
+    for separator in dict.fromkeys(["\t", ";", ",", "|", *_RUNS, likely or ","]):
+        rows = [row for _, row in split_lines(lines, separator, guess_quote(lines, separator)) if filled(row)]
         if rows and (length := usual_length(rows)) > 1:
             even = [row for row in rows if len(row) == length]
             evenness[separator] = len(even) / len(rows)
             numbers[separator] = sum(is_number(cell) for row in even[-20:] for cell in row) / length / len(even[-20:])
-    marks = [separator for separator in evenness if separator != " "]
+    if likely and likely not in _RUNS and evenness.get(likely) == 1:
+        return likely
+    marks = [separator for separator in evenness if separator not in _RUNS]
     if not marks:
         return " " if evenness.get(" ", 0) > 0.9 else ","
     most_even = max(evenness[separator] for separator in marks)
     best = max((separator for separator in marks if evenness[separator] > most_even - 0.1), key=numbers.__getitem__)
     # Columns aligned with blanks can hold a tab or a comma too, but cutting there leaves no numbers.
-    return " " if numbers[best] == 0 and numbers.get(" ", 0) > 0.5 and evenness[" "] > 0.9 else best
+    if numbers[best] == 0 and numbers.get(" ", 0) > 0.5 and evenness[" "] > 0.9:
+        return " "
+    return max([best, *(_RUNS if best == "\t" else ())], key=lambda separator: evenness.get(separator, 0))
+
+
+def guess_quote(lines: Sequence[str], separator: str) -> str:
+    """The single quote if it closes every cell that it opens, and more cells than the double one does."""
+    text, edge = "".join(lines), re.escape(separator[0]) + r"\r\n"
+    singles, doubles = (len(re.findall(f"(?<![^{edge}]) ?{mark}", text)) for mark in "'\"")
+    closed = len(re.findall(rf"(?<![^{edge}]) ?'(?:[^'\r\n]|'')*+'(?![^{edge}])", text))
+    return "'" if closed == singles > doubles else '"'
 
 
 def filled(row: Row) -> int:
