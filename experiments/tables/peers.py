@@ -17,10 +17,9 @@ from threadpoolctl import threadpool_limits
 
 import jswarm
 from jswarm.data.tables.encoding import Encoder
-from jswarm.data.tables.files import open_table
-from jswarm.data.tables.problem import pose
+from jswarm.data.tables.problem import read_problem
 from jswarm.fitting.scoring import score
-from jswarm.fitting.table_settings import settle
+from jswarm.fitting.table_settings import choose_settings
 from jswarm.fitting.table_training import train_models
 
 RUNS = Path(__file__).parents[1] / "runs" / "tables"
@@ -56,7 +55,7 @@ def fit_peer(train, test, settings, seed):
 
 
 def measure(problem, fit):
-    settings = settle(problem)
+    settings = choose_settings(problem)
     if fit is fit_ours:
         fit(*problem.split(0), settings, 0)  # Compiles.
     for seed in SEEDS:
@@ -72,7 +71,7 @@ def results(name, fit):
     saved = RUNS / f"{name}-{fit.__name__}.csv"
     if not saved.exists():
         file, options = TABLES[name]
-        problem = pose(open_table(Path(os.environ["JSWARM_DATA"]) / file), **options)
+        problem = read_problem(Path(os.environ["JSWARM_DATA"]) / file, **options)
         RUNS.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(measure(problem, fit)).to_csv(saved, index=False)
     return pd.read_csv(saved)

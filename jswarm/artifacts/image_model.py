@@ -5,33 +5,35 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 from PIL import Image
 from scipy.special import softmax
 
-from jswarm.artifacts import run_folder, storage
+from jswarm.artifacts.folder_model import FolderModel
+from jswarm.core.formats import Format
 from jswarm.data.images.image_set import Preparation
 from jswarm.models.network import Variables
 from jswarm.models.pdcnn import PDCNN
 
-_FILE = "model.safetensors"
-_FORMAT, _VERSION = "jswarm-images", 1
+# Version 2 added the levels of deep pictures.
+_FORMAT = Format("jswarm-images", 2, "an image model")
 _BLOCK = 64
 
 type Pictures = np.ndarray | Sequence[Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ImageModel:
+class ImageModel(FolderModel):
     """What `jswarm fit --out` saves for images.
 
     Its methods take file names, Pillow images or uint8 arrays, of any size. A uint8 array of images in the network's
     own shape, as `load_images` gives, is taken to be prepared already.
     """
 
+    kind: ClassVar[str] = "images"
     network: PDCNN
     variables: Variables = dataclasses.field(repr=False)
     labels: tuple[str, ...]
@@ -49,33 +51,27 @@ class ImageModel:
         """The probability of each of `labels`, for each picture."""
         return softmax(np.concatenate([np.empty((0, len(self.labels))), *self._logits(pictures)]), axis=1)
 
-    def write(self, folder: Path) -> None:
-        """Put the model into a folder that `run_folder.writing` has opened."""
-        about = {"labels": self.labels, "preparation": dataclasses.asdict(self.preparation)}
-        storage.save(folder / _FILE, self.network, self.variables, {"format": _FORMAT, "version": _VERSION, **about})
+    def prepare(self, pictures: Pictures) -> np.ndarray:
+        """The network's inputs: uint8 (count, height, width, channels)."""
+        if isinstance(pictures, np.ndarray) and (pictures.shape[1:], pictures.dtype) == (self.preparation.shape, "u1"):
+            return pictures
+        return np.stack([self._prepare(picture) for picture in pictures])
 
-    def save(self, folder: str | Path, *, replace: bool = False) -> None:
-        """Write a folder for `jswarm predict`, `jswarm export` and `load`. It must be new, unless `replace` is set."""
-        with run_folder.writing(Path(folder), "images", replace=replace) as staging:
-            self.write(staging)
+    def about(self) -> dict[str, Any]:
+        return _FORMAT.header(labels=self.labels, preparation=dataclasses.asdict(self.preparation))
 
     @classmethod
-    def load(cls, folder: str | Path) -> Self:
-        """Read a folder that `jswarm fit --out` or `save` wrote."""
-        folder = run_folder.opened(folder, "images")
-        network, variables, about = storage.load(folder / _FILE)
-        if (about["format"], about["version"]) != (_FORMAT, _VERSION):
-            raise ValueError(f"{folder / _FILE} has version {about['version']}; this jswarm reads {_VERSION}")
-        preparation = Preparation(**about["preparation"] | {"shape": tuple(about["preparation"]["shape"])})
-        return cls(network, variables, tuple(about["labels"]), preparation)
+    def of(cls, network: PDCNN, variables: Variables, about: Any, path: str | Path) -> Self:
+        stored = _FORMAT.read(about, path)["preparation"]
+        # Version 1 took every deep integer picture to have 16 bits.
+        settings = {"levels": {"I": [0, 65535]}} | stored | {"shape": tuple(stored["shape"])}
+        return cls(network, variables, tuple(about["labels"]), Preparation(**settings))
 
     def _logits(self, pictures: Pictures) -> Iterator[np.ndarray]:
         if isinstance(pictures, str | os.PathLike | Image.Image):
             pictures = [pictures]
         for start in range(0, len(pictures), _BLOCK):
-            block = pictures[start : start + _BLOCK]
-            if getattr(block, "shape", ())[1:] != self.preparation.shape or getattr(block, "dtype", None) != np.uint8:
-                block = [self._prepare(picture) for picture in block]
+            block = self.prepare(pictures[start : start + _BLOCK])
             # Blocks of one size compile once.
             padded = np.zeros((_BLOCK, *self.preparation.shape), np.uint8)
             padded[: len(block)] = block

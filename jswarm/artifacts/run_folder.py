@@ -3,15 +3,18 @@
 import hashlib
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from jswarm.core.formats import Format
+
 MANIFEST = "run.json"
-_FORMAT, _VERSION = "jswarm-run", 1
-_INPUTS = {"table": "tables", "images": "images"}
+_FORMAT = Format("jswarm-run", 1, "a run folder's manifest")
 # Files that only report on the model; a user may delete or edit them and still predict.
 _REPORTS = (".png", ".csv", "scores.json")
 
@@ -30,15 +33,9 @@ def _manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a folder written by `jswarm fit --out`: it has no {MANIFEST}")
-    try:
-        manifest = json.loads(path.read_bytes())
-        found = manifest["format"], manifest["version"]
-        manifest = {"kind": str(manifest["kind"]), "files": dict(manifest["files"])}
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is cut off or was edited") from error
-    if found != (_FORMAT, _VERSION):
-        raise ValueError(f"{path} has format {found[0]} {found[1]}; this jswarm reads {_FORMAT} {_VERSION}")
-    return manifest
+    manifest = _FORMAT.read(path.read_bytes(), path)
+    with _FORMAT.reading(path, ValueError):
+        return {"kind": str(manifest["kind"]), "files": dict(manifest["files"])}
 
 
 def kind_of(folder: Path) -> str:
@@ -52,13 +49,6 @@ def kind_of(folder: Path) -> str:
         if _checksum(folder / name) != checksum:
             raise ValueError(f"{folder / name} is cut off or was edited; fit the model again")
     return manifest["kind"]
-
-
-def opened(folder: str | Path, kind: str) -> Path:
-    """`folder`, once it is known to hold an intact model of this kind."""
-    if (found := kind_of(Path(folder))) != kind:
-        raise ValueError(f"{folder} holds a model for {_INPUTS.get(found, found)}, not for {_INPUTS[kind]}")
-    return Path(folder)
 
 
 def _check_free(folder: Path, replace: bool) -> None:
@@ -80,23 +70,46 @@ def writing(folder: Path, kind: str, *, replace: bool = False) -> Iterator[Path]
 
     `folder` must be new or empty; with `replace`, it may hold an earlier run and nothing else.
     """
-    _check_free(folder, replace)
     place = folder.resolve()
     if Path.cwd().is_relative_to(place):
         raise ValueError("--out cannot be the current folder; name a new one inside it")
-    place.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{place.name}-", dir=place.parent))
-    new, old = scratch / "new", scratch / "old"
-    try:
-        new.mkdir()
-        yield new
-        manifest = {"format": _FORMAT, "version": _VERSION, "kind": kind, "files": _checksums(new)}
-        (new / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    with _scratch_for(place) as scratch:
         _check_free(folder, replace)
+        (new := scratch / "new").mkdir()
+        yield new
+        (new / MANIFEST).write_text(json.dumps(_FORMAT.header(kind=kind, files=_checksums(new)), indent=2) + "\n")
+        try:
+            _check_free(folder, replace)
+        except FileExistsError as error:
+            spare = next(path for n in count(2) if not (path := place.with_name(f"{place.name}-{n}")).exists())
+            raise FileExistsError(f"{folder} changed during the run, so the model is in {new.rename(spare)}") from error
         if place.exists():
-            place.rename(old)
+            place.rename(scratch / "old")
         new.rename(place)
+
+
+@contextmanager
+def _scratch_for(place: Path) -> Iterator[Path]:
+    """A folder beside `place` for one run at a time. What a killed run left there is put back or cleared."""
+    scratch = place.with_name(f".{place.name}.jswarm-partial")
+    scratch.mkdir(parents=True, exist_ok=True)
+
+    def clear() -> None:
+        if (scratch / "old").exists() and not place.exists():
+            (scratch / "old").rename(place)
+        for part in ("new", "old"):
+            shutil.rmtree(scratch / part, ignore_errors=True)
+
+    try:
+        held = FileLock(scratch / "lock").acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another run is writing {place}; wait for it, or give a new --out") from None
+    try:
+        with held:
+            try:
+                clear()
+                yield scratch
+            finally:
+                clear()
     finally:
-        if old.exists() and not place.exists():
-            old.rename(place)
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)

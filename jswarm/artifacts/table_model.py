@@ -1,27 +1,33 @@
 """A pruned network together with everything that it needs to read a table and answer in the user's terms."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import expit, softmax
 
-from jswarm.artifacts import run_folder, storage
-from jswarm.data.tables.encoding import Encoder, Target
-from jswarm.data.tables.table import Source, Table
+from jswarm.artifacts.folder_model import FolderModel
+from jswarm.core.formats import Format
+from jswarm.data.tables.encoding import Columns, Encoded, Encoder, Target
+from jswarm.data.tables.files import open_table
+from jswarm.data.tables.table import Dialect, Table
 from jswarm.models.mlp import MLP
+from jswarm.models.network import Variables
 
-_NETWORK, _SIDECAR = "model.safetensors", "table.json"
-_FORMAT, _VERSION = "jswarm-table", 1
+# Version 2 added the ends at which inputs are clipped, and more of the dialect.
+_FORMAT = Format("jswarm-table", 2, "a table model's encoding")
+_ARRAYS = ("mean", "scale", "low", "high")
 _ACTIVATIONS: dict[Any, Any] = {"sigmoid": expit, "tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
+
+type TableLike = pd.DataFrame | Table | str | Path | ArrayLike
 
 
 @dataclass(frozen=True, eq=False)
-class TableModel:
+class TableModel(FolderModel):
     """What `jswarm fit --out` saves, and what a fitted estimator holds as `model_`.
 
     Attributes:
@@ -30,15 +36,28 @@ class TableModel:
         encoder: Turns columns into the network's inputs.
         target: The name of what is predicted, and its labels or its scaling.
         offsets: Added to the logits before the largest is taken, to serve a metric such as F1.
-        source: How the training file was laid out.
+        source: How the training file was written.
+
+    >>> x, y = jswarm.load_dataset("iris")
+    >>> jswarm.SwarmClassifier(4, trainer="gradient", steps=210).fit(x[::2], y[::2]).model_.save("flowers")
+    >>> _ = open("new.csv", "w").write("5.1,3.5,1.4,0.2")
+    >>> jswarm.TableModel.load("flowers").predict("new.csv")
+    array([0])
     """
 
+    kind: ClassVar[str] = "table"
+    sidecar: ClassVar[str] = "table.json"
     network: MLP
-    variables: Any
+    variables: Variables = field(repr=False)
     encoder: Encoder
     target: Target
     offsets: np.ndarray
-    source: Source = Source()
+    source: Dialect = Dialect()
+
+    @property
+    def labels(self) -> list[Any] | None:
+        """The classes, or None for a regression."""
+        return self.target.labels
 
     @property
     def hidden(self) -> int:
@@ -50,7 +69,7 @@ class TableModel:
         """The number of weights and biases."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.variables))
 
-    def outputs(self, x: np.ndarray) -> np.ndarray:
+    def outputs(self, x: Encoded) -> np.ndarray:
         """The network's outputs for encoded inputs.
 
         NumPy runs so small a network sooner than JAX could compile it for each width and number of rows.
@@ -68,48 +87,60 @@ class TableModel:
             return outputs[:, 0] * self.target.scale + self.target.mean
         return (outputs + self.offsets).argmax(axis=1)
 
-    def predict(self, data: pd.DataFrame | Table) -> np.ndarray:
-        """The label or value for each row. Columns are found by name, and others are ignored."""
-        decided = self.decide(self.outputs(self._encode(data)))
-        return decided if self.target.labels is None else np.asarray(self.target.labels)[decided]
+    def read(self, path: str | Path, **options: Any) -> Table:
+        """A file to predict on, with the options of `read_table`.
 
-    def predict_proba(self, data: pd.DataFrame | Table) -> np.ndarray:
-        """The probability of each of `target.labels`, for each row."""
-        if self.target.labels is None:
+        If it or the training file has no header, columns count by place, with the target or without.
+        """
+        table, names = open_table(Path(path), training=self.source, **options), self.source.names
+        if self.source.has_header and table.dialect.has_header:
+            return table
+        inputs = [name for name in names if name != self.target.name]
+        if len(table.names) not in (len(names), len(inputs)):
+            raise ValueError(
+                f"without a header, the table needs the {len(names)} columns of the training file in their order, "
+                f"or the {len(inputs)} other than the target, but it has {len(table.names)}"
+            )
+        return replace(table, frame=table.frame.set_axis(inputs if len(table.names) == len(inputs) else names, axis=1))
+
+    def predict(self, data: TableLike) -> np.ndarray:
+        """The label or value for each row. A data frame or a file gives its columns by name, and an array by place."""
+        decided = self.decide(self.outputs(self.encoder.encode(self._columns(data))))
+        return decided if self.labels is None else np.asarray(self.labels)[decided]
+
+    def predict_proba(self, data: TableLike) -> np.ndarray:
+        """The probability of each of `labels`, for each row."""
+        if self.labels is None:
             raise ValueError(f"the model predicts the number {self.target.name!r}, so it has no probabilities")
-        return softmax(self.outputs(self._encode(data)), axis=1)
+        return softmax(self.outputs(self.encoder.encode(self._columns(data))), axis=1)
 
-    def _encode(self, data: pd.DataFrame | Table) -> np.ndarray:
-        return self.encoder.encode(self.encoder.parse(data if isinstance(data, Table) else Table(data)))
+    def doubts(self, data: TableLike) -> list[str]:
+        """A line each that counts the cells that are missing, unseen, or far outside the training rows."""
+        lines = []
+        for kind, counts in self.encoder.doubts(self._columns(data)).items():
+            where = ", ".join(f"{count:,} in {name[:40]!r}" for name, count in list(counts.items())[:5])
+            lines += [f"Cells {kind}: {sum(counts.values()):,} ({where}{', ...' * (len(counts) > 5)})."] * bool(counts)
+        return lines
 
-    def write(self, folder: Path) -> None:
-        """Put the model's files into a folder that `run_folder.writing` has opened."""
-        storage.save(folder / _NETWORK, self.network, self.variables)
-        sidecar = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "categories": self.encoder.categories,
-            "mean": self.encoder.mean.tolist(),
-            "scale": self.encoder.scale.tolist(),
-            "target": asdict(self.target),
-            "offsets": self.offsets.tolist(),
-            "source": asdict(self.source),
-        }
-        (folder / _SIDECAR).write_text(json.dumps(sidecar, indent=2) + "\n")
+    def _columns(self, data: TableLike) -> Columns:
+        if isinstance(data, str | Path):
+            data = self.read(data)
+        elif not isinstance(data, Table | pd.DataFrame):
+            names = list(self.encoder.categories)
+            if np.shape(data)[1:] != (len(names),):
+                raise ValueError(f"the model needs rows of {len(names)} values, not an array of shape {np.shape(data)}")
+            data = pd.DataFrame(data if isinstance(data, list) else np.asarray(data), columns=names)
+        return self.encoder.parse(data if isinstance(data, Table) else Table(data, training=self.source))
 
-    def save(self, folder: str | Path, *, replace: bool = False) -> None:
-        """Write a folder for `jswarm predict`, `jswarm export` and `load`. It must be new, unless `replace` is set."""
-        with run_folder.writing(Path(folder), "table", replace=replace) as staging:
-            self.write(staging)
+    def about(self) -> dict[str, Any]:
+        encoder = asdict(self.encoder) | {name: np.asarray(getattr(self.encoder, name)).tolist() for name in _ARRAYS}
+        parts = {"target": asdict(self.target), "offsets": self.offsets.tolist(), "source": asdict(self.source)}
+        return _FORMAT.header(**encoder, **parts)
 
     @classmethod
-    def load(cls, folder: str | Path) -> Self:
-        """Read a folder that `jswarm fit --out` or `save` wrote."""
-        folder = run_folder.opened(folder, "table")
-        sidecar = json.loads((folder / _SIDECAR).read_bytes())
-        if (sidecar["format"], sidecar["version"]) != (_FORMAT, _VERSION):
-            raise ValueError(f"{folder / _SIDECAR} has version {sidecar['version']}; this jswarm reads {_VERSION}")
-        network, variables, _ = storage.load(folder / _NETWORK)
-        encoder = Encoder(sidecar["categories"], np.array(sidecar["mean"]), np.array(sidecar["scale"]))
-        target = Target(**sidecar["target"])
-        return cls(network, variables, encoder, target, np.array(sidecar["offsets"]), Source(**sidecar["source"]))
+    def of(cls, network: MLP, variables: Variables, about: Any, path: str | Path) -> Self:
+        stored = _FORMAT.read(about, path)
+        arrays = {name: np.array(stored[name]) for name in _ARRAYS if name in stored}
+        encoder = Encoder(stored["categories"], **arrays, sparse=stored.get("sparse", False))
+        target, source = Target(**stored["target"]), Dialect(**stored["source"])
+        return cls(network, variables, encoder, target, np.array(stored["offsets"]), source)

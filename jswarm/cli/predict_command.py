@@ -1,18 +1,15 @@
 """`jswarm predict`: a saved model's answers as CSV on standard output."""
 
 import sys
-from dataclasses import asdict, replace
+from itertools import batched
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from jswarm.artifacts import run_folder
-from jswarm.cli.fit_command import Decimal, Header, Missing, Separator, Sheet
-from jswarm.cli.fit_options import ReadOptions
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jswarm.cli.fit_command import Decimal, Encoding, Header, Missing, Separator, Sheet, given
+from jswarm.cli.terminal import note
 
 
 def predict(
@@ -22,47 +19,39 @@ def predict(
     header: Header = None,
     separator: Separator = None,
     decimal: Decimal = None,
+    encoding: Encoding = None,
     missing: Missing = None,
     sheet: Sheet = None,
 ) -> None:
     """Print a CSV row with a prediction for each row or image."""
     kind = run_folder.kind_of(run)
-    from jswarm.artifacts.spreadsheet import write_csv
-
-    if kind == "table":
-        reading = ReadOptions(header=header, separator=separator, decimal=decimal, missing=missing or [], sheet=sheet)
-        answers = _predict_tables(run, inputs, reading, probabilities)
-    else:
-        from jswarm.cli.image_fit import predict_images
-
-        answers = predict_images(run, inputs, probabilities)
-    write_csv(answers, sys.stdout)
-
-
-def _predict_tables(run: Path, paths: list[Path], reading: ReadOptions, probabilities: bool) -> "pd.DataFrame":
+    reading = given(
+        header=header, separator=separator, decimal=decimal, encoding=encoding, missing=missing, sheet=sheet
+    )
     import pandas as pd
 
-    from jswarm.artifacts.table_model import TableModel
-    from jswarm.cli.terminal import note
-    from jswarm.data.tables.files import open_table
+    from jswarm.artifacts.spreadsheet import write_csv
 
-    model = TableModel.load(run)
-    # A new file is taken to be laid out as the training file was.
-    reading = replace(
-        reading,
-        header=model.source.has_header if reading.header is None else reading.header,
-        missing=[*model.source.missing, *reading.missing],
-    )
-    answers = []
-    for path in paths:
-        table = model.source.align(open_table(path, **asdict(reading)), model.target.name)
-        for remark in table.notes:
-            note(remark)
-        answer = {"prediction": model.predict(table)}
-        if probabilities:
-            shares = model.predict_proba(table).round(6).T
-            answer |= {
-                f"probability_{label}": share for label, share in zip(model.target.labels or [], shares, strict=True)
-            }
-        answers.append(pd.DataFrame(answer))
-    return pd.concat(answers)
+    def answers(model: Any, rows: Any, **leading: Any) -> pd.DataFrame:
+        shares = zip(model.labels or [], model.predict_proba(rows).round(6).T, strict=True) if probabilities else []
+        columns = {f"probability_{label}": share for label, share in shares}
+        return pd.DataFrame({**leading, "prediction": model.predict(rows), **columns})
+
+    parts = []
+    if kind == "table":
+        from jswarm.artifacts.table_model import TableModel
+
+        model = TableModel.load(run)
+        for path in inputs:
+            parts.append(answers(model, table := model.read(path, **reading)))
+            for remark in [*table.notes, *model.doubts(table)]:
+                note(f"{path}: {remark}")
+    else:
+        from jswarm.artifacts.image_model import ImageModel
+        from jswarm.data.images.folder import pictures_among
+
+        if reading:
+            raise ValueError(f"{run} holds a model for images, but --{next(iter(reading))} is for tables")
+        pictures, files = ImageModel.load(run), pictures_among(inputs)
+        parts = [answers(pictures, pictures.prepare(some), file=some) for some in batched(files, 1024)]
+    write_csv(pd.concat(parts), sys.stdout)

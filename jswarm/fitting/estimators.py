@@ -1,6 +1,5 @@
 """scikit-learn estimators that train and prune with the code behind `jswarm fit`."""
 
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -11,11 +10,13 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
+from jswarm.artifacts.table_model import TableModel
+from jswarm.core.workers import leave_accelerator
 from jswarm.data.tables.encoding import Target
 from jswarm.data.tables.files import position_name
 from jswarm.data.tables.problem import Problem
-from jswarm.data.tables.table import Source, Table
-from jswarm.fitting.table_settings import settle
+from jswarm.data.tables.table import Dialect, Table
+from jswarm.fitting.table_settings import choose_settings
 from jswarm.fitting.table_training import train_models
 
 
@@ -26,6 +27,7 @@ class _SwarmEstimator(BaseEstimator):
     steps: int | None
     weight_decay: float | None
     random_state: Any
+    model_: TableModel
 
     def _table(self, X: Any, *, reset: bool) -> Table:
         """The inputs under the names that the model knows. Only a data frame may hold text."""
@@ -33,8 +35,9 @@ class _SwarmEstimator(BaseEstimator):
             validate_data(self, X, reset=reset, skip_check_array=True)
         else:
             X = pd.DataFrame(validate_data(self, X, reset=reset, ensure_all_finite="allow-nan"), copy=False)
-        by_place = [position_name(place) for place in range(X.shape[1])]
-        return Table(X.set_axis(list(getattr(self, "feature_names_in_", by_place)), axis=1))
+        names = getattr(self, "feature_names_in_", None)
+        frame = X.set_axis(list(map(position_name, range(X.shape[1])) if names is None else names), axis=1)
+        return Table(frame, Dialect(has_header=names is not None), Dialect() if reset else self.model_.source)
 
     def _check_targets(self, table: Table, y: Any, dtype: Any) -> np.ndarray:
         if y is None:
@@ -44,8 +47,10 @@ class _SwarmEstimator(BaseEstimator):
         return y
 
     def _fit(self, table: Table, y: np.ndarray, target: Target, metric: str | None) -> Self:
-        problem = Problem({name: table.numbers_or_text(name) for name in table.names}, y, target)
-        settings = settle(
+        leave_accelerator()
+        columns = {name: table.numbers_or_text(name) for name in table.names}
+        problem = Problem(columns, y, target, table.as_written())
+        settings = choose_settings(
             problem,
             hidden=self.hidden,
             trainer=self.trainer,
@@ -56,13 +61,9 @@ class _SwarmEstimator(BaseEstimator):
         )
         generator = check_random_state(self.random_state)
         seed = self.random_state if isinstance(self.random_state, Integral) else generator.randint(2**31 - 1)
-        source = Source(table.names, has_header=hasattr(self, "feature_names_in_"))
-        (trained,) = train_models([problem], [int(seed)], settings)
-        self.model_ = replace(trained.model, source=source)
-        self.hidden_ = trained.model.hidden
-        self.n_parameters_ = trained.model.parameters
-        self.trainer_ = settings.program.trainer
-        self.loss_curve_ = trained.losses
+        (training,) = train_models([problem], [int(seed)], settings)
+        self.model_, self.trainer_, self.loss_curve_ = training.model, settings.loop.trainer, training.losses
+        self.hidden_, self.n_parameters_ = training.model.hidden, training.model.parameters
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -97,6 +98,11 @@ class SwarmClassifier(ClassifierMixin, _SwarmEstimator):
         n_parameters_: The weights and biases left.
         trainer_: The trainer that was used.
         loss_curve_: The training loss at each step.
+
+    >>> x, y = jswarm.load_dataset("iris")
+    >>> classifier = jswarm.SwarmClassifier(4, trainer="gradient", steps=210).fit(x[::2], y[::2])
+    >>> classifier.score(x[1::2], y[1::2]) > 0.9
+    True
     """
 
     def __init__(
@@ -144,6 +150,10 @@ class SwarmRegressor(RegressorMixin, _SwarmEstimator):
 
     It scales the target too. Its arguments and attributes are those of `SwarmClassifier`, without `metric`
     and `classes_`.
+
+    >>> x = np.linspace(0, 1, 50)[:, None]
+    >>> jswarm.SwarmRegressor(4, trainer="gradient", steps=210).fit(x, 30 * x[:, 0]).predict([[0.5]]).round()
+    array([15.])
     """
 
     def __init__(

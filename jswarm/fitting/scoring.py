@@ -1,9 +1,8 @@
 """Scores, their intervals, and the shift of class scores that serves a metric."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 METRICS = {"classification": ("accuracy", "balanced_accuracy", "f1"), "regression": ("r2",)}
 _FEWEST_ROWS = 5
@@ -17,21 +16,19 @@ def choose_metric(metric: str | None, task: str) -> str:
     return name
 
 
-def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    """Counts with a row for each true class and a column for each predicted one."""
-    return np.bincount(truth * classes + predicted, minlength=classes**2).reshape(classes, classes)
-
-
-def score(metric: str, truth: np.ndarray, predicted: np.ndarray, counts: np.ndarray | None) -> float:
+def score(metric: str, truth: Any, predicted: Any, counts: Any = None, weights: Any = None) -> Any:
     """The metric, where `counts` holds the size of each class in the whole table.
 
-    F1 is that of the rarer of two classes, or else the mean over the classes that occur.
+    F1 is that of the rarer of two classes, or else the mean over the classes that occur. Accuracy and R² take
+    `weights`, and JAX arrays too.
     """
-    if counts is None:
-        error, spread = np.mean((truth - predicted) ** 2), np.var(truth)
-        return float(1 - error / spread) if spread else float(error == 0)
+    xp = truth.__array_namespace__()
     if metric == "accuracy":
-        return float(np.mean(truth == predicted))
+        return xp.average(truth == predicted, weights=weights)
+    if metric == "r2":
+        guesses = predicted, xp.average(truth, weights=weights)
+        error, spread = (xp.average((truth - guess) ** 2, weights=weights) for guess in guesses)
+        return xp.where(spread > 0, 1 - error / xp.where(spread > 0, spread, 1), error == 0)
     hits, true, claimed = (np.bincount(y, minlength=len(counts)) for y in (truth[truth == predicted], truth, predicted))
     if metric == "balanced_accuracy":
         return float(np.mean(hits[true > 0] / true[true > 0]))
@@ -63,17 +60,6 @@ def choose_offsets(metric: str, logits: np.ndarray, truth: np.ndarray, counts: n
     # Neighbours vote too, so that one lucky row does not place the threshold.
     smooth = np.convolve(np.pad(scores, 2, mode="edge"), np.ones(5), mode="valid")
     return powers[smooth.argmax()] * balancing
-
-
-def interval_over_splits(scores: Sequence[float], test_share: float) -> tuple[float, float]:
-    """A 95% interval for the mean score of random splits of one table.
-
-    The splits share rows, so the usual interval would shrink to nothing as they grow in number. This is the
-    corrected one of Nadeau and Bengio, "Inference for the generalization error", 2003.
-    """
-    variance = np.var(scores, ddof=1) * (1 / len(scores) + test_share / (1 - test_share))
-    half = stdtrit(len(scores) - 1, 0.975) * np.sqrt(variance)
-    return float(np.mean(scores) - half), float(np.mean(scores) + half)
 
 
 def error_over_rows(metric: str, truth: np.ndarray, predicted: np.ndarray, counts: np.ndarray | None) -> float:

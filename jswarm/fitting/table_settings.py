@@ -9,9 +9,10 @@ import optax
 
 from jswarm.core.trees import require_count
 from jswarm.data.splits import TEST_SHARE
-from jswarm.data.tables.encoding import Encoder
+from jswarm.data.tables.encoding import count_inputs
 from jswarm.data.tables.problem import Problem
 from jswarm.fitting.scoring import choose_metric
+from jswarm.fitting.sparse_mlp import SparseMLP
 from jswarm.models.mlp import MLP
 from jswarm.training.hybrid import hybrid
 from jswarm.training.recipe import Recipe, named_trainer, recipe_for
@@ -30,8 +31,8 @@ _FIRST_PERIODS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program:
-    """The settings that shape the compiled loop. Tables with equal programs and like sizes share a compilation."""
+class TableLoop:
+    """The settings that shape the compiled loop. Tables with equal loops and like sizes share a compilation."""
 
     network: MLP
     loss: str
@@ -40,6 +41,15 @@ class Program:
     steps: int
     batch_size: int | None = None
     keep: float = 0.7
+    sparse_inputs: int | None = None
+
+    @property
+    def model(self) -> MLP | SparseMLP:
+        """What is trained: `network`, or its twin for sparse inputs."""
+        dense = self.network
+        if self.sparse_inputs is None:
+            return dense
+        return SparseMLP(self.sparse_inputs, dense.hidden[0], dense.outputs, str(dense.activation))
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of `prune_path`."""
@@ -74,7 +84,7 @@ class Program:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TableSettings:
     """Everything about training on one table.
 
     Attributes:
@@ -84,7 +94,7 @@ class Settings:
             the weights; else the training "objective" does, or a "validation" part, which chooses the penalty too.
     """
 
-    program: Program
+    loop: TableLoop
     inputs: int
     outputs: int
     metric: str
@@ -93,9 +103,19 @@ class Settings:
     judge: str = "loop"
 
     @property
+    def sparse(self) -> bool:
+        """Whether the inputs are kept sparse."""
+        return self.loop.sparse_inputs is not None
+
+    @property
+    def padded_inputs(self) -> int:
+        """The inputs with spare ones, so that like tables share a compilation. A swarm would pay to search those."""
+        return self.inputs + (0 if self.loop.trainer in SWARMS or self.loop.preset == "paper" else -self.inputs % 8)
+
+    @property
     def hidden(self) -> int:
         """The hidden units to start from."""
-        return self.program.network.hidden[0]
+        return self.loop.network.hidden[0]
 
     @property
     def parameters(self) -> int:
@@ -103,7 +123,7 @@ class Settings:
         return (self.inputs + 1) * self.hidden + (self.hidden + 1) * self.outputs
 
 
-def settle(
+def choose_settings(
     problem: Problem,
     *,
     hidden: int | None = None,
@@ -112,11 +132,12 @@ def settle(
     steps: int | None = None,
     weight_decay: float | None = None,
     metric: str | None = None,
-) -> Settings:
+) -> TableSettings:
     """Check the user's choices, and make the others from the size of the table and the task alone."""
     _check(hidden, trainer, preset, steps, weight_decay)
     task, outputs = problem.target.task, problem.target.outputs
-    inputs = len(Encoder.learn(problem.columns).mean)
+    inputs, sparse = count_inputs(problem.columns)
+    sparse_inputs = inputs if sparse else None
     shared: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "metric": choose_metric(metric, task)}
     # Two classes need one logit.
     logits = 1 if outputs == 2 else outputs
@@ -126,11 +147,15 @@ def settle(
             raise ValueError("the paper preset is for classification, and has no weight decay")
         # The paper's networks are 4-8-3, for 2,000 steps, and 9-12-1, for 4,000.
         width, limit = (8, 2000) if inputs <= 4 else (12, 4000)
-        network = MLP((hidden or width,), logits)
-        paper = Program(
-            network=network, loss="sigmoid_mse", trainer=trainer or "smpso", preset=preset, steps=steps or limit
+        paper = TableLoop(
+            network=MLP((hidden or width,), logits),
+            loss="sigmoid_mse",
+            trainer=trainer or "smpso",
+            preset=preset,
+            steps=steps or limit,
+            sparse_inputs=sparse_inputs,
         )
-        return Settings(program=paper, **shared)
+        return TableSettings(loop=paper, **shared)
 
     size = padded_size(len(problem.y))
     validate, large = size > _VALIDATION_ROWS[task], size > _LARGE_ROWS
@@ -143,7 +168,7 @@ def settle(
     activation = "tanh" if validate or width < 4 else "relu"
     batch_size = 512 if large else 256 if size > 512 and size * (inputs + logits) > _FULL_BATCH_CELLS else None
     updates = 12_000 if large else 3000 if batch_size else 1200
-    program = Program(
+    loop = TableLoop(
         network=MLP((width,), logits, activation),
         loss="mse" if task == "regression" else "cross_entropy",
         trainer=trainer,
@@ -151,6 +176,7 @@ def settle(
         steps=steps or (updates // _HYBRID_UPDATES if trainer == "hybrid" else updates),
         batch_size=batch_size,
         keep=0.6 if validate or tiny else 0.7,
+        sparse_inputs=sparse_inputs,
     )
     if weight_decay is not None or not validate:
         penalties: tuple[float, ...] = (0.4 if tiny else 1.2,)
@@ -159,7 +185,7 @@ def settle(
     else:
         penalties = (0.05, 0.4, 3.0) if task == "classification" else (0.1, 1.0, 6.0)
     judge = "validation" if validate else "loop" if tiny else "objective"
-    return Settings(program=program, penalties=penalties, weight_decay=weight_decay, judge=judge, **shared)
+    return TableSettings(loop=loop, penalties=penalties, weight_decay=weight_decay, judge=judge, **shared)
 
 
 def padded_size(rows: int) -> int:

@@ -1,19 +1,47 @@
 """The pictures of a fit. Users' text is drawn as it is, never read as mathematics."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import confusion_matrix
 
+from jswarm.artifacts.table_model import TableModel
 from jswarm.core.text import printable
-from jswarm.fitting.scoring import confusion
+from jswarm.fitting.held_out import SplitScore
 from jswarm.plots.figures import COLOURS, literal, new_figure, open_axes
 from jswarm.plots.sweeps import plot_bands
 
 _MOST_CLASSES_SHOWN = 25
 _MOST_POINTS = 5000
+
+
+def draw_table_scores(splits: Sequence[SplitScore], model: TableModel, metric: str, folder: Path) -> None:
+    """Put the pictures of a fit on a table into `folder`."""
+    by_width = defaultdict(list)
+    for width, score in (item for split in splits for item in split.score_by_width.items()):
+        by_width[width].append(score)
+    linear = float(np.mean([split.linear_score for split in splits]))
+    plot_score_by_width(by_width, model.hidden, linear, metric).savefig(folder / "widths.png")
+    losses, widths = np.stack([[split.training.losses, split.training.widths] for split in splits], axis=1)
+    plot_training(losses, widths).savefig(folder / "convergence.png")
+    truth, predicted = np.hstack([[split.truth, split.predicted] for split in splits])
+    if model.labels is None:
+        plot_residuals(truth, predicted, model.target.name).savefig(folder / "errors.png")
+    else:
+        plot_confusion(truth, predicted, model.labels).savefig(folder / "errors.png")
+
+
+def draw_image_scores(
+    losses: np.ndarray, truth: np.ndarray, predicted: np.ndarray, labels: Sequence[str], folder: Path
+) -> None:
+    """Put the pictures of a fit on images into `folder`."""
+    plot_bands({"": losses}, ylabel="training loss").savefig(folder / "convergence.png")
+    plot_confusion(truth, predicted, labels).savefig(folder / "errors.png")
 
 
 def _axes(title: str, size: tuple[float, float] = (6.4, 4.0)) -> tuple[Figure, Axes]:
@@ -66,7 +94,7 @@ def plot_confusion(truth: np.ndarray, predicted: np.ndarray, labels: Sequence[ob
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_SHOWN])
     places = np.full(len(labels), len(shown))
     places[shown] = np.arange(len(shown))
-    counts = confusion(places[truth], places[predicted], len(shown) + 1)[:-1]
+    counts = confusion_matrix(places[truth], places[predicted], labels=range(len(shown) + 1))[:-1]
     shares, counts = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[:, :-1], counts[:, :-1]
 
     side = 4.0 + 0.2 * len(shown)

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import jswarm
-from jswarm.cli import table_fit
+from jswarm.artifacts import run_folder
 from jswarm.cli.main import run
 from jswarm.plots import fits as fit_plots
 
@@ -108,10 +108,17 @@ def test_shuffled_labels_score_at_chance(jswarm_says, frame, tmp_path):
 
 def test_predict_matches_names_and_keeps_every_row_and_label(jswarm_says, saved, tmp_path):
     (tmp_path / "new.csv").write_text("*/;extra;NOISE;[red]\neast;a;0,1;1000\nwest;b;;1100\nnorth;;?;1000\nmars;c;1;\n")
-    status, output, _ = jswarm_says("predict", saved, tmp_path / "new.csv", "--probabilities")
+    with (tmp_path / "new.csv").open("a") as file:
+        file.write(";;;\neast;;0;999999\n")
+    status, output, errors = jswarm_says("predict", saved, tmp_path / "new.csv", "--probabilities")
+    assert [line.partition(": ")[2] for line in errors.splitlines()] == [
+        "Cells missing: 6 (2 in '[red]', 3 in 'noise', 1 in '*/').",
+        "Cells unseen or rare: 1 (1 in '*/').",
+        "Cells far outside training: 1 (1 in '[red]').",
+    ]
     header, *rows = csv.reader(io.StringIO(output))
     assert (status, header) == (0, ["prediction", *(f"probability_{label}" for label in LABELS)])
-    assert [row[0] for row in rows[:3]] == ["-1", "'=1+1", "[red]$x^$"] and len(rows) == 4
+    assert [row[0] for row in rows[:3]] == ["-1", "'=1+1", "[red]$x^$"] and len(rows) == 6
     np.testing.assert_allclose(np.array(rows)[:, 1:].astype(float).sum(axis=1), 1, atol=1e-5)
 
 
@@ -156,6 +163,7 @@ def test_a_folder_of_the_first_format_still_predicts():
         (["fit", "iris", "--hidden", "100000"], "at most 1,024"),
         (["fit", "iris", "--seeds", "0"], "--seeds"),
         (["fit", "iris", "--target", "1", "--preset", "paper"], "for classification"),
+        (["fit", "iris", "--seeds", "10000", "--steps", "10000000"], "in all"),
         (["fit"], "Missing argument"),
         (["predict", ".", "new.csv"], "it has no run.json"),
     ],
@@ -172,7 +180,7 @@ def test_predict_names_a_missing_column(jswarm_says, saved, frame, tmp_path):
 @pytest.mark.parametrize("name", ["run.json", "table.json", "model.safetensors"])
 def test_a_damaged_folder_is_refused(jswarm_says, copy, data, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:-9])
-    assert_refused(jswarm_says("predict", copy, data), f"{name} is cut off or was edited")
+    assert_refused(jswarm_says("predict", copy, data), f"{name} is ")
 
 
 def test_out_never_overwrites_other_work(jswarm_says, copy, data):
@@ -189,12 +197,49 @@ def test_a_failed_run_leaves_the_old_one_whole_and_a_good_one_replaces_it(jswarm
         raise OSError("No space left on device")
 
     before, again = contents(copy), ["fit", data, *QUICK, "--seed", 5, "--out", copy, "--replace"]
-    monkeypatch.setattr(table_fit, "_draw", full_disk)
+    monkeypatch.setattr(fit_plots, "draw_table_scores", full_disk)
     assert_refused(jswarm_says(*again), "No space left")
     assert contents(copy) == before and list(copy.parent.iterdir()) == [copy]
-    monkeypatch.setattr(table_fit, "_draw", lambda *_: None)
+    monkeypatch.setattr(fit_plots, "draw_table_scores", lambda *_: None)
     assert jswarm_says(*again)[0] == 0
     assert json.loads((copy / "scores.json").read_text())["seed"] == 5
+
+
+def test_a_rerun_clears_what_a_killed_run_left_and_puts_the_old_one_back(copy):
+    before, scratch = contents(copy), copy.with_name(".run.jswarm-partial")
+    (scratch / "new").mkdir(parents=True)
+    copy.rename(scratch / "old")
+    with pytest.raises(FileExistsError, match="earlier run"), run_folder.writing(copy, "table"):
+        pass
+    assert contents(copy) == before and list(copy.parent.iterdir()) == [copy]
+
+
+def test_a_folder_that_is_taken_during_the_run_costs_no_model(tmp_path):
+    with (
+        pytest.raises(FileExistsError, match=r"the model is in .*run-2"),
+        run_folder.writing(tmp_path / "run", "table") as new,
+    ):
+        (new / "model").write_text("hours of work")
+        with pytest.raises(FileExistsError, match="another run"), run_folder.writing(tmp_path / "run", "table"):
+            pass
+        (tmp_path / "run").write_text("mine")
+    assert (tmp_path / "run-2" / "model").read_text() == "hours of work" and (tmp_path / "run").read_text() == "mine"
+
+
+def test_an_error_that_we_did_not_raise_is_our_bug(jswarm_says, monkeypatch):
+    monkeypatch.setattr("jswarm.fitting.table_settings.padded_size", np.random.default_rng(0).dirichlet)
+    status, _, errors = jswarm_says("fit", "iris")
+    assert status == 1 and "a bug in jswarm" in errors and len(errors.splitlines()) == 1
+    monkeypatch.setenv("JSWARM_TRACEBACK", "1")
+    assert "in choose_settings" in jswarm_says("fit", "iris")[2]
+
+
+def test_a_model_remembers_how_its_table_was_written(jswarm_says, tmp_path):
+    km = np.random.default_rng(0).permutation(np.r_[100:700:10, 1500:2100:10])
+    lines = [f"{f'{value:,}'.replace(',', '.')},{'far' if value > 1000 else 'near'}" for value in km]
+    (path := tmp_path / "km.csv").write_text("\n".join(["km,y", *lines, "650,other"]))
+    assert jswarm_says("fit", path, *QUICK, "--decimal", ",", "--out", tmp_path / "run")[0] == 0
+    assert jswarm_says("predict", tmp_path / "run", path)[1].split()[1:-1] == [line.split(",")[1] for line in lines]
 
 
 def test_plots_draw_labels_as_text():

@@ -34,7 +34,9 @@ def test_a_folder_is_fitted_saved_and_predicted_with_its_own_labels(tmp_path, ca
     write_classes(tmp_path / "pictures", 15)
     command = ["fit", str(tmp_path / "pictures"), "--trainer", "readout", "--steps", "1", "--json"]
     assert run([*command, "--out", str(tmp_path / "run")]) == 0
-    summary = json.loads(capsys.readouterr().out)
+    output, errors = capsys.readouterr()
+    summary = json.loads(output)
+    assert "2 classes ('-1', '=1+1 $x^$')" in errors
     assert [summary[name] for name in ("rows", "test_rows", "features", "score")] == [30, 6, 36, 1.0]
     assert {"errors.png", "convergence.png", "scores.json"} <= {path.name for path in (tmp_path / "run").iterdir()}
 
@@ -83,6 +85,8 @@ def test_the_default_resumes_and_prunes_to_a_plain_narrower_network(tmp_path, ca
         ("nowhere --model mlp", "pd-cnn"),
         ("nowhere --prune 25", "between 0 and 1"),
         ("nowhere --epochs 1 --steps 5", "not both"),
+        ("nowhere --epochs 1e12", "more than 10,000,000 steps"),
+        ("nowhere --checkpoint run/ck --out run", "cannot be inside --out"),
         ("nowhere --dropout some", "adaptive"),
         ("hcl2000 --writers 1-", "--writers takes"),
         ("hcl2000 --size 100000", "from 1 to 512"),

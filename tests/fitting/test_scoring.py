@@ -1,5 +1,6 @@
 import io
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +23,9 @@ def test_scores_equal_scikit_learns(shares):
         expected
     )
     assert scoring.score("r2", truth, predicted, None) == pytest.approx(metrics.r2_score(truth, predicted))
+    weights = np.arange(200) % 3
+    traced = scoring.score("r2", jnp.asarray(truth), jnp.asarray(predicted), weights=weights)
+    assert traced == pytest.approx(metrics.r2_score(truth, predicted, sample_weight=weights), rel=1e-5)
 
 
 @pytest.mark.parametrize("metric", ["f1", "balanced_accuracy"])
@@ -42,11 +46,6 @@ def test_a_class_of_one_row_does_not_swamp_the_others():
     logits = np.log([[0.85, 0.1, 0.05], [0.1, 0.85, 0.05], [0.4, 0.4, 0.2]])[truth]
     offsets = scoring.choose_offsets("balanced_accuracy", logits, truth, np.bincount(truth))
     np.testing.assert_array_equal((logits + offsets).argmax(axis=1), truth)
-
-
-def test_the_interval_by_hand():
-    # Variance 0.025, times 1/5 + 3/7; Student's t with 4 degrees of freedom is 2.776.
-    assert scoring.interval_over_splits([0.3, 0.4, 0.5, 0.6, 0.7], 0.3) == pytest.approx((0.152, 0.848), abs=1e-3)
 
 
 def test_formulas_stay_text_and_numbers_stay_numbers():
