@@ -14,8 +14,9 @@ from jswarm.data.tables.problem import Problem
 from jswarm.fitting.scoring import choose_metric
 from jswarm.fitting.sparse_mlp import SparseMLP
 from jswarm.models.mlp import MLP
-from jswarm.training.hybrid import hybrid
-from jswarm.training.recipe import Recipe, named_trainer, recipe_for
+from jswarm.training.recipe import Recipe, recipe_for
+from jswarm.training.trainers import check_trainer, named_trainer
+from jswarm.training.trainers.hybrid import hybrid
 
 MOST_HIDDEN = 1024
 SWARMS = ("smpso", "pso")
@@ -197,7 +198,7 @@ def padded_size(rows: int) -> int:
 def _check(hidden: Any, trainer: Any, preset: Any, steps: Any, weight_decay: Any) -> None:
     recipe_for(preset)
     if trainer is not None:
-        named_trainer(trainer)
+        check_trainer(trainer, "tables")
     for name, count in (("hidden", hidden), ("steps", steps)):
         require_count(name, 1 if count is None else count)
     if hidden is not None and hidden > MOST_HIDDEN:

@@ -156,6 +156,12 @@ def test_columns_that_carry_nothing_or_give_the_class_away_are_left_out(file):
     assert list(read_problem(table, keep=["2"], ignore=["PRICE"]).columns) == ["orderID", "doors"]
 
 
+def test_a_rare_spelling_of_a_class_is_a_slip(file):
+    labels = ["house"] * 20 + ["HOUSE", "house.", "A", "A", "a", "a", "\u00e9", "\u00e9", "e\u0301"]
+    problem = read_problem(file("x,y\n" + "".join(f"{i + 0.5},{label}\n" for i, label in enumerate(labels))))
+    assert (problem.target.labels, problem.counts.tolist()) == (["A", "a", "house", "\u00e9"], [2, 2, 22, 3])
+
+
 def test_labels_keep_their_spelling_and_rows_without_one_are_counted(file):
     problem = read_problem(file("x,y\n" + "0.5,-1\n1.5,007\n2.5,10\n3.5,10.0\n4.5,?\n" * 4))
     assert problem.target.labels == ["-1", "007", "10"]

@@ -1,6 +1,7 @@
 """What the text of a cell means: a number in one of its spellings, a missing value, or plain text."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -80,6 +81,11 @@ def shared_unit(cells: pd.Series) -> str | None:
 def cast_numbers(cells: pd.Series) -> np.ndarray:
     """The cells as float64 if all are numbers as programs write them, and a ValueError otherwise. The fast path."""
     return cells.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+
+
+def folded(text: str) -> str:
+    """What spellings such as `Male`, `male` and `male.` share."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def to_text(value: object) -> str:

@@ -1,6 +1,5 @@
 """From a table's columns to a network's inputs and targets, and back. All of it is learned from training rows."""
 
-import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,6 +9,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from jswarm.core.text import listing
+from jswarm.data.tables.cells import folded
 from jswarm.data.tables.leaks import usual_range
 from jswarm.data.tables.table import Column, Table
 
@@ -31,10 +31,6 @@ def _mean_and_scale(values: np.ndarray) -> tuple[float, float]:
     return float(known.mean()), float(known.std()) or 1.0
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-
-
 def _common_categories(column: pd.Series) -> list[str]:
     counts = column.value_counts().sort_index().nlargest(MOST_CATEGORIES)
     return sorted(counts.index[counts > 1])
@@ -43,9 +39,9 @@ def _common_categories(column: pd.Series) -> list[str]:
 def _category_codes(column: Column, categories: list[str]) -> np.ndarray:
     """Each cell's place among the categories, or -1. Another spelling, such as `Male` for `male`, finds its own."""
     exact = {category: code for code, category in enumerate(categories)}
-    alike = {_folded(category): code for category, code in exact.items()}
+    alike = {folded(category): code for category, code in exact.items()}
     cells, spellings = pd.factorize(column)
-    codes = [exact[text] if text in exact else alike.get(_folded(text), -1) for text in spellings]
+    codes = [exact[text] if text in exact else alike.get(folded(text), -1) for text in spellings]
     return np.array([*codes, -1])[cells]
 
 

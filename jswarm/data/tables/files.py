@@ -223,7 +223,7 @@ def _text_columns(records: NumberedRows, names: list[str]) -> pd.DataFrame:
         for place, column in enumerate(chunks):
             column.append(flat.take(np.arange(place, len(flat), len(names))))
     columns = (pd.arrays.ArrowStringArray(pa.chunked_array(column, pa.large_string())) for column in chunks)
-    return pd.DataFrame(dict(zip(names, columns, strict=True)), index=pd.Index(lines, name="line"), copy=False)
+    return pd.DataFrame(dict(zip(names, columns, strict=True)), index=pd.Index(lines, int, name="line"), copy=False)
 
 
 def position_name(place: int) -> str:

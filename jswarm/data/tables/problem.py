@@ -1,12 +1,12 @@
 """What to learn from a table: the target, the task, and the columns that are worth having as inputs."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jswarm.core.text import listing
 from jswarm.data.builtin import BUILT_IN
 from jswarm.data.splits import split_groups
 from jswarm.data.tables import leaks
-from jswarm.data.tables.cells import shared_unit, to_text
+from jswarm.data.tables.cells import folded, shared_unit, to_text
 from jswarm.data.tables.encoding import MOST_CATEGORIES, Columns, Target
 from jswarm.data.tables.files import open_table, position_name
 from jswarm.data.tables.table import Column, Dialect, Table
@@ -215,16 +215,23 @@ def _read_target(table: Table, name: str, task: str | None, notes: list[str]) ->
 
 def _classes(text: pd.Series, notes: list[str]) -> tuple[np.ndarray, list[str]]:
     """Class numbers and the labels as they were written. Whole numbers sort by value, and 1.0 is 1."""
-    codes, spellings = pd.factorize(text)
-    whole = [re.fullmatch(r"([-+]?\d{1,18})([.,]0*)?", spelling) for spelling in spellings]
-    keys = [(int(match[1]), match[1]) for match in whole if match] if all(whole) else list(spellings)
-    ordered = sorted(set(keys))
-    labels = [spellings[keys.index(key)] for key in ordered]
-    by_folded = defaultdict(list)
-    for label in labels:
-        by_folded[label.casefold()].append(label)
-    notes += [f"{listing(alike)} are taken as different classes." for alike in by_folded.values() if len(alike) > 1]
-    return np.array([ordered.index(key) for key in keys])[codes], labels
+    counts = text.value_counts()
+    whole = {spelling: re.fullmatch(r"([-+]?\d{1,18})([.,]0*)?", spelling) for spelling in counts.index}
+    keys: dict[str, Any] = {spelling: (int(match[1]), match[1]) for spelling, match in whole.items() if match}
+    if len(keys) < len(whole):
+        commonest = {folded(spelling): spelling for spelling in reversed(counts.index)}
+        for spelling, count in counts.items():
+            # `a` can be a class beside `A`, but a rare spelling is a slip.
+            usual = commonest[folded(spelling)]
+            slip = count <= counts[usual] / 10 or normalize("NFC", spelling) == normalize("NFC", usual)
+            keys[spelling] = usual if slip else spelling
+            if spelling != usual:
+                notes.append(f"{spelling!r} is taken {'for' if slip else 'as another class than'} {usual!r}.")
+    labels = {keys[spelling]: spelling for spelling in reversed(counts.index)}
+    ordered = {key: number for number, key in enumerate(sorted(labels))}
+    return text.map({spelling: ordered[key] for spelling, key in keys.items()}).to_numpy(int), [
+        labels[key] for key in ordered
+    ]
 
 
 def _why_useless(table: Table, name: str, column: Column) -> str | None:
