@@ -17,8 +17,8 @@ import jswarm
 from jswarm.core.files import write_whole
 from jswarm.core.struct import static
 from jswarm.sweeps.statistics import mean_interval
-from jswarm.training.job import as_trainer
-from jswarm.training.trainer import Trainer
+from jswarm.training.trainers import as_trainer
+from jswarm.training.trainers.base import Trainer
 
 RUNS = Path(__file__).parents[1] / "runs" / "paper_b"
 PICTURES = Path(__file__).parents[2] / "docs" / "images"

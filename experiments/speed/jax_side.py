@@ -299,11 +299,12 @@ def prune_jswarm(width):
 def rates(_):
     """What one core does in a second: multiply-adds, sigmoids, random words, and bytes through memory."""
     from jswarm.backend.compiling import ONE_THREAD
+    from jswarm.backend.draws import uniform_pair
     from jswarm.backend.kernels import fast_sigmoid
-    from jswarm.core.keys import fast_key, uniform_pair
+    from jswarm.core.keys import fast_key
 
     def rate(work, change, start, repeats):
-        loop = jax.jit(lambda x: jax.lax.fori_loop(0, repeats, change, x), compiler_options=ONE_THREAD)
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, repeats, change, x), compiler_options=dict(ONE_THREAD))
         seconds = []
         for _ in range(5):
             began = time.process_time()

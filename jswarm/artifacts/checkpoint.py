@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.flax
+import safetensors.numpy
 
 from jswarm.artifacts import swarm_state
-from jswarm.artifacts.run_identity import describe, from_version_1, vouches
+from jswarm.artifacts.run_identity import comparable, describe, from_version_1
 from jswarm.core import history
 from jswarm.core.driver import Job, Run
 from jswarm.core.files import write_whole
@@ -86,18 +86,18 @@ class Checkpoint:
     def restore(self, job: Job[Any], fresh: Run) -> Run:
         self._identity = describe(job)
         if not self.path.exists():
-            # A place that cannot be written is found before the work.
-            self.save(fresh)
             return fresh
         version, theirs, arrays = _open(self.path)
+        if version == 1:
+            theirs, arrays = comparable(theirs, job), _run_from_version_1(arrays, fresh, job.stopping.steps)
         # Only what both sides describe is compared, so a setting that a later release adds does not lock old files out.
         differing = [name for name, text in self._identity.items() if theirs.get(name, text) != text]
         if differing or not theirs:
             raise _another_run(self.path, f"its {(differing or ['kind'])[0].split('@')[0]} differs")
-        if version == 1:
-            arrays = _run_from_version_1(arrays, job.stopping.steps)
         run = _restored(self.path, fresh, arrays, version, _version_1_name if version == 1 else _name)
-        if run.taken and (job.calls_back or not vouches(theirs, self._identity)):
+        if version == 1 and not _has_same_walls(run, fresh):
+            raise _another_run(self.path, "its bounds differ")
+        if run.taken and (job.calls_back or not self._identity.keys() <= theirs.keys()):
             self._score_again(job, run)
         return run
 
@@ -129,7 +129,7 @@ def save_state(path: str | os.PathLike[str], state: Any) -> None:
 
 
 def load_state[T](path: str | os.PathLike[str], like: T) -> T:
-    """The state that `save_state` wrote. `like` gives its structure: call `optimizer.init` as you did the first time."""
+    """The state in a file. `like` gives its structure: call `optimizer.init` as you did the first time."""
     version, _, arrays = _open(Path(path))
     return _restored(Path(path), like, arrays, version, str)
 
@@ -144,13 +144,22 @@ def _version_1_name(path: str) -> str:
     return path.replace(".trainer.search.", ".trainer.flight.")
 
 
-def _run_from_version_1(arrays: dict[str, jax.Array], steps: int) -> dict[str, jax.Array]:
-    if ".state.trainer.updates" in arrays and ".state.trainer.moments" in {name[:22] for name in arrays} | {".state.trainer.moments"}:
-        arrays = arrays | {".state.trainer.trials": jnp.zeros((), jnp.int32)}
+def _run_from_version_1(arrays: dict[str, Any], fresh: Run, steps: int) -> dict[str, Any]:
+    # It did not count the trials of line searches.
+    arrays = {name: part for name, part in _parts(fresh, str)[0].items() if name == ".state.trainer.trials"} | arrays
     if steps <= history.MOST_ROWS:
         return arrays
     kept = jnp.minimum(history.step_of(jnp.arange(history.MOST_ROWS), steps), arrays[".taken"] - 1)
     return {name: array[kept] if name.startswith(".history") else array for name, array in arrays.items()}
+
+
+def _has_same_walls(*runs: Run) -> bool:
+    spaces = ([part.space for part in _parts(run, str)[0].values() if isinstance(part, State)] for run in runs)
+    return all(
+        np.allclose(*np.broadcast_arrays(*walls), atol=0 if old.is_real else 1)
+        for old, new in zip(*spaces, strict=True)
+        for walls in ((old.lower, new.lower), (old.upper, new.upper))
+    )
 
 
 def _parts(tree: Any, name: Callable[[str], str]) -> tuple[dict[str, Any], Any]:
@@ -162,7 +171,11 @@ def _parts(tree: Any, name: Callable[[str], str]) -> tuple[dict[str, Any], Any]:
 def _write(path: Path, tree: Any, identity: Mapping[str, str], name: Callable[[str], str]) -> None:
     arrays = {}
     for prefix, part in _parts(tree, name)[0].items():
-        named = {f"/{key}": array for key, array in swarm_state.stored(part).items()} if isinstance(part, State) else {"": part}
+        named = (
+            {f"/{key}": array for key, array in swarm_state.stored(part).items()}
+            if isinstance(part, State)
+            else {"": part}
+        )
         arrays |= {prefix + key: np.asarray(without_key(array), order="C") for key, array in named.items()}
     header = {key: str(value) for key, value in FORMAT.header(identity=json.dumps(identity)).items()}
     write_whole(path, safetensors.numpy.save(arrays, header))
@@ -183,7 +196,9 @@ def _restored[T](path: Path, like: T, arrays: dict[str, Any], version: int, name
     def take(prefix: str, part: Any) -> Any:
         if isinstance(part, State):
             own = [key for key in left if key.startswith(prefix + ("." if version == 1 else "/"))]
-            return swarm_state.restored(part, {key[len(prefix) + (version > 1) :]: left.pop(key) for key in own}, version)
+            return swarm_state.restored(
+                part, {key[len(prefix) + (version > 1) :]: left.pop(key) for key in own}, version
+            )
         array, usual = left.pop(prefix, None), jnp.asarray(without_key(part))
         if array is None or (array.shape, array.dtype) != (usual.shape, usual.dtype):
             raise ValueError(f"its {prefix.lstrip('.')} differs")

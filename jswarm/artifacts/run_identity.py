@@ -18,32 +18,31 @@ from jswarm.core.tracing import Traced
 
 # These change how a run is computed and not what it computes, or follow from other settings.
 _INCIDENTAL = {"chunk", "devices", "most_trials", "averages"}
+_CODE = "code"
 _VERSION_1_KINDS = {"Swarm": "pso", "Search": "swarm"}
 
 
-def describe(job: Job[Any]) -> dict[str, str]:
+def describe(job: Job[Any], narrow: bool = True) -> dict[str, str]:
+    """With `narrow`, numbers count as JAX will hold them, so that NumPy's and JAX's arrays are alike."""
+
+    def described(name: str, value: Any) -> dict[str, str]:
+        if isinstance(value, Struct) and not isinstance(value, Traced):
+            own = is_own(type(value))
+            kind = type(value).__name__.lower() if own else value.stored_as
+            head = ({name: kind} if kind else {}) | (_code(name, type(value)) if own else {})
+            return head | each(f"{name}.", {key: part for key, part in vars(value).items() if key not in _INCIDENTAL})
+        if isinstance(value, tuple | list) and any(isinstance(item, Struct) for item in value):
+            return each(f"{name}.", dict(enumerate(value)))
+        leaves = jax.tree.leaves(value, is_leaf=lambda leaf: isinstance(leaf, Traced))
+        if all(isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | str) for leaf in leaves):
+            return {name: _values(leaves, narrow)}
+        return {name: _CODE} | _code(name, value)
+
+    def each(prefix: str, parts: Mapping[Any, Any]) -> dict[str, str]:
+        return {key: text for name, part in parts.items() for key, text in described(f"{prefix}{name}", part).items()}
+
     rules = {name: getattr(job.stopping, name) for name in ("steps", "evaluations", "target", "patience")}
-    return {key: text for name, part in (job.identity() | rules).items() for key, text in _described(name, part).items()}
-
-
-def vouches(theirs: Mapping[str, str], ours: Mapping[str, str]) -> bool:
-    """Whether every part could be compared."""
-    return ours.keys() <= theirs.keys()
-
-
-def _described(name: str, value: Any) -> dict[str, str]:
-    if isinstance(value, Struct) and not isinstance(value, Traced):
-        own = is_own(type(value))
-        parts = {name: type(value).__name__.lower() if own else value.stored_as} if own or value.stored_as else {}
-        for key, field in vars(value).items():
-            parts |= {} if key in _INCIDENTAL else _described(f"{name}.{key}", field)
-        return parts | (_code(name, type(value)) if own else {})
-    if isinstance(value, tuple | list) and any(isinstance(item, Struct) for item in value):
-        return {key: text for at, item in enumerate(value) for key, text in _described(f"{name}.{at}", item).items()}
-    leaves = jax.tree.leaves(value, is_leaf=lambda leaf: isinstance(leaf, Traced))
-    if not all(isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | str) for leaf in leaves):
-        return {name: "code"} | _code(name, value)
-    return {name: _values(leaves)}
+    return each("", job.identity() | rules)
 
 
 def _code(name: str, value: Any) -> dict[str, str]:
@@ -51,20 +50,31 @@ def _code(name: str, value: Any) -> dict[str, str]:
     return {f"{name}@{version('jswarm')}/{jax.__version__}/{sys.implementation.cache_tag}": digest(value)}
 
 
-def _values(leaves: list[Any]) -> str:
+def _values(leaves: list[Any], narrow: bool = False) -> str:
     """Part of the format, so that settings and data can be compared across releases."""
     total = hashlib.sha256()
     for leaf in leaves:
-        total.update(leaf.encode() if isinstance(leaf, str) else np.ascontiguousarray(without_key(leaf)).view(np.uint8))
+        array = np.frombuffer(leaf.encode(), np.uint8) if isinstance(leaf, str) else np.asarray(without_key(leaf))
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype) if narrow else array.dtype
+        total.update(np.ascontiguousarray(array, dtype).view(np.uint8))
     return total.hexdigest()[:16]
 
 
 def from_version_1(identity: Mapping[str, str]) -> dict[str, str]:
-    """Version 1 used the code's own names, and described code in ways that missed changes."""
+    """Version 1 used the names of the code."""
     renamed = {}
     for path, text in identity.items():
         name = re.sub(r"^\.(job\.task\.data\.|job\.task\.|job\.|stopping\.)?", "", path)
-        name = re.sub(r"^trainer\b", "optimizer", name)
-        is_digest = re.fullmatch("[0-9a-f]{16}", text)
-        renamed[name] = text if is_digest else _VERSION_1_KINDS.get(text, text.lower())
+        renamed[re.sub(r"^trainer\b", "optimizer", name)] = _VERSION_1_KINDS.get(text, text.lower())
     return renamed
+
+
+def comparable(theirs: Mapping[str, str], job: Job[Any]) -> dict[str, str]:
+    """What a version 1 identity can be held to. Its digests of code missed changes, and some numbers were wide."""
+    ours, wide = describe(job), describe(job, narrow=False)
+    unknown = {name for name, text in ours.items() if text == _CODE or name.endswith("bounds")}
+    # It did not count an NNX module's own weights as a warm start.
+    unknown |= {name for name in ("variables", "validate_every") if _values([]) in (theirs.get(name), ours.get(name))}
+    return {
+        name: ours[name] if text == wide.get(name) else text for name, text in theirs.items() if name not in unknown
+    }

@@ -127,7 +127,9 @@ class Job[Result](Struct):
         key, state = self.start()
         rows = history.blank(jax.eval_shape(traced_step, self, key, state)[1], self.stopping.steps)
         zero, worst = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, rows["loss"].dtype)
-        return Run(key=key, state=state, history=rows, taken=zero, stopped=jnp.array(False), lowest=worst, lowest_at=zero)
+        return Run(
+            key=key, state=state, history=rows, taken=zero, stopped=jnp.array(False), lowest=worst, lowest_at=zero
+        )
 
     def latest(self, run: Run) -> Record:
         row = history.row_of(run.taken - 1, self.stopping.steps)

@@ -13,7 +13,9 @@ def blank(record: Record, steps: int) -> Record:
     """Room for `steps` records with the shapes and dtypes of this one."""
     rows = min(steps, MOST_ROWS)
     if (size := rows * sum(value.size * value.dtype.itemsize for value in record.values())) > _MOST_BYTES:
-        raise ValueError(f"the history of {steps:,} steps needs {size / 2**30:,.0f} GB: take fewer, or keep no positions")
+        raise ValueError(
+            f"the history of {steps:,} steps needs {size / 2**30:,.0f} GB: take fewer, or keep no positions"
+        )
     return {name: jnp.zeros((rows, *value.shape), value.dtype) for name, value in record.items()}
 
 

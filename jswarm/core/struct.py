@@ -25,6 +25,7 @@ class Struct:
     _declared_static: ClassVar[dict[str, bool]]
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)  # type: ignore[call-overload]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         cls._declared_static = {field.name: field.metadata.get("static", False) for field in fields}

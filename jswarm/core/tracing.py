@@ -32,7 +32,9 @@ class Keyed:
     def by_shape(cls, tree: Any) -> "Keyed":
         """The shapes and dtypes of a pytree, compared as such."""
         leaves, structure = jax.tree.flatten(tree)
-        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in leaves)
+        shapes = tuple(
+            jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in leaves
+        )
         return cls((shapes, structure), structure.unflatten(shapes))
 
     @classmethod

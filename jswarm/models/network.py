@@ -48,11 +48,6 @@ class Network:
     train_kwargs: Keywords
     eval_kwargs: Keywords
     effect: Keyed | None = dataclasses.field(default=None, repr=False)
-    _model: Any = None
-
-    def __post_init__(self) -> None:
-        if self._model is not None:
-            self.__dict__.update(model=self._model.value, effect=None, _model=None)
 
     @classmethod
     def of(cls, model: Any, train_kwargs: Keywords | None = None, eval_kwargs: Keywords | None = None) -> "Network":
@@ -97,7 +92,9 @@ class Network:
             variables = variables or fresh
             return fresh, self.predict(variables, x), self.forward(variables, x, key) if training else None
 
-        return dataclasses.replace(self, effect=Keyed.by_effect(None, use, variables, x, jax.eval_shape(jax.random.key, 0)))
+        return dataclasses.replace(
+            self, effect=Keyed.by_effect(None, use, variables, x, jax.eval_shape(jax.random.key, 0))
+        )
 
     def init(self, key: jax.Array, x: Any) -> Variables:
         """New variables for inputs like `x`."""

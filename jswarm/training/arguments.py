@@ -107,7 +107,9 @@ def _inspect(network: Network, given: Keyed, x: Keyed, in_blocks: bool) -> _Insp
     row_bytes = max(1, largest_array(jaxpr) // jax.tree.leaves(x.value)[0].shape[0])
 
     def mixes(call: Callable[..., Any], *more: Any) -> bool:
-        return not in_blocks or mixes_rows(lambda x, variables, *more: call(variables, x, *more), x.value, shapes, *more)
+        return not in_blocks or mixes_rows(
+            lambda x, variables, *more: call(variables, x, *more), x.value, shapes, *more
+        )
 
     return _Inspected(shapes, outputs, row_bytes, random, mixes(network.forward, key), mixes(network.predict))
 

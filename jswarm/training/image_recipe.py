@@ -14,10 +14,10 @@ from jswarm.models.pdcnn import PDCNN
 from jswarm.pruning.prune import prune
 from jswarm.pruning.shrink import Pruned
 from jswarm.swarm.pso import Swarm, pso
+from jswarm.training.train import Fit, train
+from jswarm.training.trainers import check_trainer
 from jswarm.training.trainers.hybrid import hybrid
 from jswarm.training.trainers.readout import readout
-from jswarm.training.trainers import check_trainer
-from jswarm.training.train import Fit, train
 
 _MOST_STEPS = 10**7
 _BATCH, _PARTICLES, _UPDATES = 32, 2, 10
@@ -74,7 +74,9 @@ def image_recipe(
     require_count("rows", rows)
     require_count("steps", 1 if steps is None else steps)
     if (length := steps or (epochs or 0) * rows / min(_BATCH, rows)) > _MOST_STEPS:
-        raise ValueError(f"that is {length:.2g} batches, and the most is {_MOST_STEPS:,}: ask for fewer epochs or steps")
+        raise ValueError(
+            f"that is {length:.2g} batches, and the most is {_MOST_STEPS:,}: ask for fewer epochs or steps"
+        )
     if preset == "paper":
         model, loss = PDCNN.paper(classes, **network), "softmax_mse"
     elif trainer in ("readout", "swarm"):

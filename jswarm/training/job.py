@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jswarm.backend.compiling import tuning_for
 from jswarm.core.branching import when
@@ -57,6 +58,10 @@ class Training(Job[dict[str, Any]]):
         swarm = getattr(trainer, "swarm", None)
         draws = isinstance(getattr(swarm, "spread", None), str)
         task, shapes = make_task(start.network, variables, rows, held_out, key, draws_weights=draws, **settings)
+        if swarm is not None and swarm.bounds is not None:
+            trainer = trainer.replace(
+                swarm=swarm.checked(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes["params"]))
+            )
         weights = sum(leaf.size for leaf in jax.tree.leaves(shapes))
         step_bytes = getattr(swarm, "particles", 1) * max(4 * weights, (task.batch_size or len(rows)) * task.row_bytes)
         return cls(
@@ -77,7 +82,9 @@ class Training(Job[dict[str, Any]]):
         if self.validate_every is not None:
             kept = None if self.stopping.patience is None else self.trainer.variables(key, task, state)
             watch = _Validated(latest=worst, lowest=worst, variables=kept)
-        return key, TrainingState(trainer=state, batch_key=batch_key, step=jnp.int32(0), running_loss=worst, watch=watch)
+        return key, TrainingState(
+            trainer=state, batch_key=batch_key, step=jnp.int32(0), running_loss=worst, watch=watch
+        )
 
     def task_at(self, state: TrainingState) -> Task:
         return self.task.replace(key=state.batch_key)
@@ -95,7 +102,9 @@ class Training(Job[dict[str, Any]]):
             variables = self.trainer.variables(key, task, trained)
             latest = task.evaluate(variables, self.validation)
             better = _Validated(latest=latest, lowest=latest, variables=None if watch.variables is None else variables)
-            return jax.tree.map(functools.partial(jnp.where, latest < watch.lowest), better, watch).replace(latest=latest)
+            return jax.tree.map(functools.partial(jnp.where, latest < watch.lowest), better, watch).replace(
+                latest=latest
+            )
 
         watch = state.watch
         if watch is not None and self.validate_every is not None:
@@ -121,9 +130,13 @@ class Training(Job[dict[str, Any]]):
         """The fields of a result. Traced labels that name no class could not be refused, so they make it NaN."""
         fields |= {"history": run.history, "steps": run.taken, "evaluations": run.history["evaluations"][-1]}
         task, sound = self.task, True
-        outputs = jax.eval_shape(task.network.predict, self.shapes.value, task.data.shaped(task.batch_size or len(task.data)).x)
+        outputs = jax.eval_shape(
+            task.network.predict, self.shapes.value, task.data.shaped(task.batch_size or len(task.data)).x
+        )
         for rows in filter(None, (task.data, self.validation)):
-            sound &= labels_fit(task.loss, rows.y, outputs) & (True if rows.weights is None else rows.weights.min() >= 0)
+            sound &= labels_fit(task.loss, rows.y, outputs) & (
+                True if rows.weights is None else rows.weights.min() >= 0
+            )
 
         def marked(leaf: jax.Array) -> jax.Array:
             return jnp.where(sound, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
@@ -143,6 +156,8 @@ class Training(Job[dict[str, Any]]):
 
     def identity(self) -> dict[str, Any]:
         task = self.task
-        named = {name: getattr(task, name) for name in ("key", "loss", "frozen", "batch_size", "augment", "weight_decay")}
+        named = {
+            name: getattr(task, name) for name in ("key", "loss", "frozen", "batch_size", "augment", "weight_decay")
+        }
         named |= {"model": task.network, "optimizer": self.trainer, "variables": self.variables, **vars(task.data)}
         return named | {"validation": self.validation, "validate_every": self.validate_every}

@@ -128,7 +128,9 @@ class Task(Struct):
 
     @property
     def calls_back(self) -> bool:
-        return any(isinstance(part, Keyed) and part.calls_back for part in (self.network.effect, self.loss, self.augment))
+        return any(
+            isinstance(part, Keyed) and part.calls_back for part in (self.network.effect, self.loss, self.augment)
+        )
 
     def restricted(self, variables: Variables) -> Variables:
         return variables if self.restrict is None else self.restrict(variables)

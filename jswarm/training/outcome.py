@@ -10,7 +10,7 @@ from jswarm.core.history import Record
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import is_traced
 from jswarm.models.network import Network, Trained, Variables
-from jswarm.pruning.shrink import shrink
+from jswarm.pruning.shrink import Pruned, shrink
 
 
 class Stage(Struct):
@@ -91,22 +91,17 @@ class Path(Struct):
             raise ValueError(f"the path has stages 0 to {self.cuts}, not {index}")
         stage = self.stage(index)
         small = shrink(self.network, stage.variables, stage.masks, self.sample, original=self.stage(0).variables)
-        return PrunedFit(small.model, small.variables, small.report, float(stage.loss), self)
+        return PrunedFit(**vars(small), loss=float(stage.loss), path=self)
 
 
-@dataclasses.dataclass(frozen=True)
-class PrunedFit:
+class PrunedFit(Pruned):
     """A trained and pruned network.
 
     Attributes:
-        model: The smaller model, which `variables` fit.
         report: The units kept and the sizes, against the full network before its first cut.
         loss: On the training rows.
         path: All the widths, with their losses; `path.accuracies(x, y)` scores them.
     """
 
-    model: Any
-    variables: Variables
-    report: Any
     loss: float
-    path: Path
+    path: Path = dataclasses.field(repr=False)

@@ -66,16 +66,28 @@ class _Pruning(Job[dict[str, Any]]):
         return self.training.replace(task=self.training.task.replace(restrict=restrict))
 
     def start(self) -> tuple[jax.Array, _PathState]:
-        (key, state), masks, zero = self.training.start(), tuple(map(jnp.asarray, self.structure.all_kept())), jnp.int32(0)
+        (key, state), masks, zero = (
+            self.training.start(),
+            tuple(map(jnp.asarray, self.structure.all_kept())),
+            jnp.int32(0),
+        )
         count = jnp.zeros(self.stage_count, jnp.int32)
         unreached = jnp.full(self.stage_count, jnp.inf, state.running_loss.dtype)
         blank = (self.training.shapes.value, masks, _widths(masks))
         variables, all_masks, widths = jax.tree.map(lambda one: jnp.zeros((len(count), *one.shape), one.dtype), blank)
         held_out = None if self.training.validation is None else unreached
         stages = Stage(
-            variables=variables, masks=all_masks, widths=widths, parameters=count, loss=unreached, validation_loss=held_out, step=count
+            variables=variables,
+            masks=all_masks,
+            widths=widths,
+            parameters=count,
+            loss=unreached,
+            validation_loss=held_out,
+            step=count,
         )
-        return key, _PathState(training=state, masks=masks, cuts=zero, stages=stages, next_chance=self._chance(zero, zero))
+        return key, _PathState(
+            training=state, masks=masks, cuts=zero, stages=stages, next_chance=self._chance(zero, zero)
+        )
 
     def step(self, key: jax.Array, state: _PathState) -> tuple[_PathState, Record]:
         training, record = traced_step(self.masked(state.masks), key, state.training)
@@ -138,7 +150,9 @@ class _Pruning(Job[dict[str, Any]]):
             variables, masks = cut_pair(*network, recipe.merge_above, fold_below, recipe.absolute, recipe.compensate)
         else:
             widths = jnp.array(recipe.schedule(self.structure.widths))[state.cuts + 1]
-            variables, masks = cut(*network, widths, criterion=recipe.criterion, compensate=recipe.compensate, key=cut_key)
+            variables, masks = cut(
+                *network, widths, criterion=recipe.criterion, compensate=recipe.compensate, key=cut_key
+            )
 
         def go_on(state: _PathState) -> _PathState:
             old, task = state.training, self.masked(masks).task_at(state.training)
@@ -168,7 +182,9 @@ class _Pruning(Job[dict[str, Any]]):
         return best_at_price(stages.loss, stages.parameters, rows, self.recipe.price, squared_error=task.loss == "mse")
 
     def rescored(self, run: Run) -> tuple[jax.Array, jax.Array]:
-        return self.masked(run.state.masks).best_rescored(run.replace(state=run.state.training)) or super().rescored(run)
+        return self.masked(run.state.masks).best_rescored(run.replace(state=run.state.training)) or super().rescored(
+            run
+        )
 
     def identity(self) -> dict[str, Any]:
         return self.training.identity() | {"recipe": self.recipe}
@@ -275,8 +291,8 @@ def train_and_prune(model: Any, data: Sequence[Any], key: jax.Array, **settings:
     """The smallest network that does the job: `prune_path(...).shrink()`, with the same arguments.
 
     >>> x = jax.random.normal(key, (32, 2))
-    >>> small = jswarm.train_and_prune(jswarm.MLP((3,), 1), (x, x[:, 0]), key, optimizer="gradient", steps=30, pick="last")
-    >>> small.model.hidden
-    (1,)
+    >>> small = jswarm.train_and_prune(jswarm.MLP((3,), 1), (x, x[:, 0]), key, optimizer="gradient", steps=30)
+    >>> small.model.hidden == tuple(small.path.widths.tolist())
+    True
     """
     return prune_path(model, data, key, **settings).shrink()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jswarm.backend.device import following
@@ -97,7 +96,9 @@ def train(
     settings = {"loss": loss, "batch_size": batch_size, "weight_decay": weight_decay, "frozen": frozen}
     with following(data, start.variables):
         job = Training.of(start, data, key, optimizer or pso(), validation, augment=augment, **settings)
-        stopping = Stopping.of(steps, evaluations, job.trainer.cost_range(job.task), 500, target=target, patience=patience)
+        stopping = Stopping.of(
+            steps, evaluations, job.trainer.cost_range(job.task), 500, target=target, patience=patience
+        )
         if validation is not None:
             validate_every = validate_every or (1 if job.task.batch_size is None else max(1, stopping.steps // 20))
             # Patience must outlast the gap between two validations.

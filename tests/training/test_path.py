@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -61,4 +62,25 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match="unknown preset"):
         jswarm.prune_path(MODEL, (X, Y), KEY, preset="papr")
     with pytest.raises(ValueError, match="unknown trainer"):
-        jswarm.prune_path(MODEL, (X, Y), KEY, optimizer="adam")
+        jswarm.prune_path(MODEL, (X, Y), KEY, optimizer="adma")
+
+
+def test_a_path_finishes_as_train_does_and_resumes(tmp_path):
+    class Normalised(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.BatchNorm(use_running_average=not train)(x)
+            return nn.Dense(3)(nn.tanh(nn.Dense(2)(x)))
+
+    def run(name, **more):
+        settings = {"optimizer": jswarm.hybrid(updates=1), "steps": 12, "frozen": lambda path: "BatchNorm" in path}
+        checkpoint = jswarm.Checkpoint(tmp_path / name, every=4)
+        return jswarm.prune_path(Normalised(), (X + 100, Y), KEY, checkpoint=checkpoint, **settings, **more)
+
+    whole = run("whole")
+    np.testing.assert_allclose(whole.stages.variables["batch_stats"]["BatchNorm_0"]["mean"], 100, atol=0.01)
+    np.testing.assert_array_equal(whole.stages.variables["params"]["BatchNorm_0"]["scale"], 1)
+    stopped = run("cut", callback=lambda taken, record: True)
+    assert (stopped.steps, stopped.cuts, stopped.chosen) == (4, 0, 0)
+    assert np.isfinite(stopped.stages.loss[0])
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(run("cut")), jax.tree.leaves(whole))

@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 
 import jswarm
 from jswarm.core.jaxprs import equations, trace
-from jswarm.training.ridge import Sums, left_out_error
+from jswarm.training.trainers.ridge import Sums, left_out_error
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)

@@ -138,7 +138,7 @@ def test_no_row_comes_twice_in_an_epoch_and_none_is_left_out_for_long(seed, numb
         ({"data": (X, X[:, :2])}, r"outputs of shape \(3,\) for each row, but y has shape \(2,\)"),
         ({"validation": (X[:, :2], Y)}, "validation rows have shape"),
         ({"variables": jswarm.MLP((5,), 3).init(KEY, X)}, "do not fit this model"),
-        ({"variables": {"Dense_0": {}}}, 'with "params" in it'),
+        ({"variables": {"Dense_0": {}}}, "all the model's collections"),
         ({"loss": lambda outputs, y: outputs}, "one number"),
         ({"loss": "mae"}, "unknown loss"),
         ({"optimizer": optax.adam}, "expected a swarm"),

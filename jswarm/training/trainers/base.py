@@ -51,7 +51,7 @@ class Trainer(Struct):
         raise ValueError(f"{type(self).__name__} cannot train on after a cut: prune its result with jswarm.prune")
 
     def rescored(self, key: jax.Array, task: Task, state: Any) -> tuple[jax.Array, jax.Array] | None:
-        """The best loss as stored, and as scored again with the key of the step that led to `state`; None if none is."""
+        """The stored best loss, if there is one, and the same scored again. `key` is that of the latest step."""
         return None
 
     def cost(self, state: Any) -> Any:

@@ -40,7 +40,9 @@ class Gradient(Trainer):
 
     @classmethod
     def of(cls, transformation: Any) -> "Gradient":
-        if isinstance(transformation, type) or not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+        if isinstance(transformation, type) or not (
+            hasattr(transformation, "init") and hasattr(transformation, "update")
+        ):
             raise ValueError(f"expected a swarm, an optax transformation or jswarm.hybrid(...), not {transformation!r}")
         if isinstance(transformation, optax.GradientTransformation):
             transformation = optax.with_extra_args_support(transformation)
@@ -86,7 +88,9 @@ class Gradient(Trainer):
         for part in _find(state.moments, "weight_sum"):
             # Under `optax.masked` or `partition` it holds only some of the parameters.
             def averaged(z: Any, trained: Any, part: Any = part) -> Any:
-                return trained if _is_masked(z) else optax.contrib.schedule_free_eval_params(part._replace(z=z), trained)
+                return (
+                    trained if _is_masked(z) else optax.contrib.schedule_free_eval_params(part._replace(z=z), trained)
+                )
 
             params = task.unless_frozen(jax.tree.map(averaged, part.z, params, is_leaf=_is_masked), params)
         variables = {**state.variables, "params": params}
@@ -95,7 +99,9 @@ class Gradient(Trainer):
     def finish(self, key: jax.Array, task: Task, variables: Variables) -> Variables:
         return task.calibrated(variables, key, batches=32) if self.averages else variables
 
-    def restart(self, key: jax.Array, task: Task, state: GradientState, variables: Variables, radius: Any) -> GradientState:
+    def restart(
+        self, key: jax.Array, task: Task, state: GradientState, variables: Variables, radius: Any
+    ) -> GradientState:
         # Adam's moments survive a cut. Copies of the weights, and curvature from their differences, do not.
         stale = self.averages or self.most_trials
         moments = self.transformation.value.init(variables["params"]) if stale else state.moments

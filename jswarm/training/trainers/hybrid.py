@@ -13,10 +13,10 @@ from jswarm.core.trees import require_count
 from jswarm.models.network import Variables
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.pso import Swarm, pso
-from jswarm.training.trainers.gradient import GradientState, Gradient
-from jswarm.training.trainers.swarm import SearchState, Search
 from jswarm.training.objective import Task
 from jswarm.training.trainers.base import Trainer
+from jswarm.training.trainers.gradient import Gradient, GradientState
+from jswarm.training.trainers.swarm import Search, SearchState
 
 
 class HybridState(Struct):
@@ -38,7 +38,9 @@ class Hybrid(Trainer):
     def prepared(self, params: Any) -> Self:
         gradient = self.gradient.prepared(params)
         if gradient.averages:
-            raise ValueError("hybrid cannot use a schedule-free optimiser, whose own copy of the weights no swarm moves")
+            raise ValueError(
+                "hybrid cannot use a schedule-free optimiser, whose own copy of the weights no swarm moves"
+            )
         return self.replace(gradient=gradient)
 
     def start(self, key: jax.Array, task: Task, variables: Variables, steps: int) -> HybridState:
@@ -54,7 +56,9 @@ class Hybrid(Trainer):
         def descend(particle: tuple[jax.Array, jax.Array, Any, Variables]) -> tuple[Any, ...]:
             number, position, moments, others = particle
             variables = {**others, "params": space.unflatten(position)}
-            first = GradientState(variables=variables, moments=moments, updates=swarm.step * self.updates, trials=jnp.int32(0))
+            first = GradientState(
+                variables=variables, moments=moments, updates=swarm.step * self.updates, trials=jnp.int32(0)
+            )
             keys = jax.random.split(jax.random.fold_in(descent_key, number), self.updates)
             last, _ = jax.lax.scan(lambda old, key: self.gradient.step(key, task, old, stream=number + 1), first, keys)
             position = jnp.clip(space.flatten(last.variables["params"]), space.lower, space.upper)

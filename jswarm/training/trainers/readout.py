@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from jswarm.backend.layout import laid_out
-from jswarm.core.jaxprs import inline, interpret, trace
 from jswarm.core.history import Record
+from jswarm.core.jaxprs import inline, interpret, trace
 from jswarm.core.trees import is_traced
 from jswarm.models.losses import class_targets, cross_entropy
 from jswarm.models.network import Variables
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.pso import pso
-from jswarm.training.trainers.ridge import Sums, left_out_error
-from jswarm.training.rows import Rows
-from jswarm.training.trainers.swarm import SearchState, Search
 from jswarm.training.objective import Task
+from jswarm.training.rows import Rows
 from jswarm.training.trainers.base import Trainer
+from jswarm.training.trainers.ridge import Sums, left_out_error
+from jswarm.training.trainers.swarm import Search, SearchState
 
 # The solve holds a few square matrices of this side: 1 GB each.
 MOST_FEATURES = 16_384
@@ -97,11 +97,16 @@ class Readout(Trainer):
             shifted = _features(task.network.predict, variables, block.x) - shift
             return Sums.of(shifted, _targets(task, variables, block), block.weights.astype(shift.dtype))
 
-        kernel, bias = rows.sum_blocks(sums, len(rows) if task.mixes_in_evaluation else block_rows).solve(shift[0], self.dropout)
+        kernel, bias = rows.sum_blocks(sums, len(rows) if task.mixes_in_evaluation else block_rows).solve(
+            shift[0], self.dropout
+        )
         if _classifies(task):
             # The outputs estimate 0 or 1. As logits they need a scale, which changes no prediction.
             bias -= 0.5
-            outputs, scales = jnp.matmul(features, kernel, precision="highest") + bias[None], jnp.geomspace(1, 32, 16, dtype=bias.dtype)
+            outputs, scales = (
+                jnp.matmul(features, kernel, precision="highest") + bias[None],
+                jnp.geomspace(1, 32, 16, dtype=bias.dtype),
+            )
             scale = scales[jax.vmap(lambda scale: cross_entropy(scale * outputs, sample.y).mean())(scales).argmin()]
             kernel, bias = scale * kernel, scale * bias
         leaves, structure = jax.tree.flatten(variables["params"])

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jswarm.core.history import Record
 from jswarm.core.struct import Struct
 from jswarm.core.tracing import Keyed
-from jswarm.training.rows import Rows
 from jswarm.models.network import Network, Variables
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.state import State
 from jswarm.training.objective import Task
+from jswarm.training.rows import Rows
 from jswarm.training.trainers.base import Trainer
 
 
