@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jswarm.backend.compiling import call_compiled, for_steps
-from jswarm.backend.device import exact_products
+from jswarm.backend.compiling import tuning_for
+from jswarm.backend.device import exact_products, following
 from jswarm.core.jaxprs import largest_array
 from jswarm.core.keys import fast_key
-from jswarm.core.loop import Record, Run, Stopping, Store, advance, planned_steps, run_in_parts
+from jswarm.core.driver import Callback, Job, Run, Stopping, Store, drive
+from jswarm.core.history import Record
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
 from jswarm.core.trees import frozen_flags
@@ -43,20 +44,53 @@ class Result(Struct):
     evaluations: jax.Array
 
 
-class _Search(Struct):
+class _Search(Job[Result]):
     optimizer: Optimizer
     loss: Traced
     params: Any
     key: jax.Array
-    stopping: Stopping
-    steps: int = static()
     frozen: tuple[bool, ...] = static()
     noisy: bool
     positions: bool
 
+    def start(self) -> tuple[jax.Array, State]:
+        start_key, loop_key = jax.random.split(fast_key(self.key))
+        frozen = jax.tree.unflatten(jax.tree.structure(self.params), self.frozen)
+        constrained = self.loss.shapes.violation is not None
+        steps = self.stopping.steps
+        return loop_key, self.optimizer.init(
+            start_key, self.params, steps, frozen=frozen, noisy=self.noisy, constrained=constrained
+        )
+
     def step(self, key: jax.Array, state: State) -> tuple[State, Record]:
         moved, info = self.optimizer.step(key, state, self.loss)
         return moved, info.record() | ({"positions": state.positions} if self.positions else {})
+
+    def cost(self, state: State) -> Any:
+        return self.optimizer.cost(state)
+
+    def finish(self, run: Run) -> Result:
+        state = run.state
+        violation = state.best_score.violation
+        return Result(
+            params=state.params,
+            loss=state.loss,
+            violation=jnp.zeros_like(state.loss) if violation is None else violation,
+            history=run.history,
+            steps=run.taken,
+            evaluations=state.evaluations,
+        )
+
+    def identity(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("optimizer", "loss", "params", "key", "frozen", "noisy", "positions")}
+
+    @property
+    def calls_back(self) -> bool:
+        return self.loss.calls_back
+
+    def rescored(self, run: Run) -> tuple[jax.Array, jax.Array]:
+        noise = [jax.random.fold_in(jax.random.fold_in(run.key, run.taken - 1), 0)] if self.noisy else []
+        return run.state.loss, self.loss(run.state.params, *noise).loss
 
 
 def minimize(
@@ -74,7 +108,7 @@ def minimize(
     frozen: Any = False,
     noisy: bool = False,
     keep_positions: bool = False,
-    callback: Callable[[int, dict[str, Any]], Any] | None = None,
+    callback: Callback | None = None,
     checkpoint: Store | None = None,
 ) -> Result:
     """Searches for the pytree with the lowest loss. It works under `jit`, and under `vmap` over keys and settings.
@@ -105,23 +139,21 @@ def minimize(
     optimizer = optimizer.checked(params)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), params)
     noise = (jax.eval_shape(fast_key, key),) if noisy else ()
-    search = _Search(
-        optimizer=optimizer,
-        loss=Traced.of(functools.partial(_score, loss, constraints), shapes, *noise),
-        params=params,
-        key=key,
-        stopping=Stopping(target=target, patience=patience, evaluations=evaluations),
-        steps=planned_steps(steps, evaluations, optimizer.cost_range(noisy), default=1000),
-        frozen=frozen_flags(frozen, params),
-        noisy=noisy,
-        positions=keep_positions,
-    )
-    if callback is None and checkpoint is None:
-        point_bytes = max(
-            largest_array(search.loss.program.value), 4 * sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    scored = Traced.of(functools.partial(_score, loss, constraints), shapes, *noise)
+    point_bytes = max(largest_array(scored.program.value), 4 * sum(leaf.size for leaf in jax.tree.leaves(shapes)))
+    with following(params, scored):
+        search = _Search(
+            stopping=Stopping.of(steps, evaluations, optimizer.cost_range(noisy), 1000, target=target, patience=patience),
+            tuning=tuning_for(optimizer.particles * point_bytes, calls_back=scored.calls_back),
+            optimizer=optimizer,
+            loss=scored,
+            params=params,
+            key=key,
+            frozen=frozen_flags(frozen, params),
+            noisy=noisy,
+            positions=keep_positions,
         )
-        return call_compiled(_whole, search, options=for_steps(optimizer.particles * point_bytes))
-    return _finish(run_in_parts(_start(search), functools.partial(_advance, search), search, callback, checkpoint))
+        return drive(search, callback, checkpoint)
 
 
 def _score(loss: Callable[..., Any], constraints: Callable[[Any], Any] | None, params: Any, *key: jax.Array) -> Scores:
@@ -131,46 +163,3 @@ def _score(loss: Callable[..., Any], constraints: Callable[[Any], Any] | None, p
         return scores
     excess = sum(jnp.maximum(values, 0).sum() for values in jax.tree.leaves(constraints(params)))
     return scores.replace(violation=jnp.asarray(excess, scores.loss.dtype))
-
-
-@jax.jit
-def _start(search: _Search) -> Run:
-    start_key, loop_key = jax.random.split(fast_key(search.key))
-    optimizer = search.optimizer
-    state = optimizer.init(
-        start_key,
-        search.params,
-        search.steps,
-        frozen=jax.tree.unflatten(jax.tree.structure(search.params), search.frozen),
-        noisy=search.noisy,
-        constrained=search.loss.shapes.violation is not None,
-    )
-    return Run.start(loop_key, state, jax.eval_shape(_step, search, loop_key, state)[1], search.steps)
-
-
-# Jitted so that the look at its shapes and the loop share one trace.
-_step = jax.jit(_Search.step)
-
-
-@jax.jit
-def _advance(search: _Search, run: Run, until: int) -> Run:
-    return advance(run, functools.partial(_step, search), search.stopping, until, search.optimizer.cost)
-
-
-@jax.jit
-def _finish(run: Run) -> Result:
-    state = run.state
-    violation = state.best_score.violation
-    return Result(
-        params=state.params,
-        loss=state.loss,
-        violation=jnp.zeros_like(state.loss) if violation is None else violation,
-        history=run.full_history(),
-        steps=run.taken,
-        evaluations=state.evaluations,
-    )
-
-
-def _whole(search: _Search) -> Result:
-    run = _start(search)
-    return _finish(_advance(search, run, search.steps))
