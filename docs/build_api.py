@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the docstrings of jswarm's public names: `uv run python docs/build_api.py`."""
+"""Writes docs/api.md from the docstrings of jswarm's public names: `./run python docs/build_api.py`."""
 
 import dataclasses
 import inspect
@@ -17,10 +17,14 @@ TITLES = {
     "pruning": "Pruning",
     "sweeps": "Sweeps",
     "data": "Data",
-    "app": "Estimators, files and pictures",
+    "fitting": "Estimators and benchmarks",
+    "artifacts": "Files",
+    "plots": "Pictures",
+    "backend": "Devices",
 }
-SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Yields|Examples?):\n((?:(?: .*)?\n)+)", re.MULTILINE)
+SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Yields):\n((?:(?: .*)?\n)+)", re.MULTILINE)
 ENTRY = re.compile(r"^(\*{0,2}\w[\w, ]*): ", re.MULTILINE)
+EXAMPLE = re.compile(r"^>>> .*\n(?:.+\n)*", re.MULTILINE)
 # Flax adds these to every module.
 HIDDEN = {"self", "parent"}
 
@@ -53,15 +57,14 @@ def default_of(value: Any) -> Any:
 
 def section(match: re.Match[str]) -> str:
     title, body = match[1], textwrap.dedent(match[2]).strip()
-    if title.startswith("Example"):
-        return f"```pycon\n{body}\n```\n\n"
     if title in ("Args", "Attributes"):
         return f"{title}:\n\n" + ENTRY.sub(r"- `\1`: ", body) + "\n\n"
     return f"{title}: {body}\n\n"
 
 
 def prose(target: Any) -> str:
-    return SECTION.sub(section, inspect.cleandoc(target.__doc__ or "") + "\n").strip()
+    text = SECTION.sub(section, inspect.cleandoc(target.__doc__ or "") + "\n")
+    return EXAMPLE.sub(lambda match: f"```pycon\n{match[0]}```\n", text).strip()
 
 
 def members(owner: type) -> Iterator[str]:
@@ -79,7 +82,7 @@ def page() -> str:
     names = {package: [] for package in TITLES}
     for name in sorted(jswarm.__all__, key=str.lower):
         names[getattr(jswarm, name).__module__.split(".")[1]].append(name)
-    parts = ["# API reference", "Built from the docstrings by `uv run python docs/build_api.py`."]
+    parts = ["# API reference", "Built from the docstrings by `./run python docs/build_api.py`."]
     links = {package: ", ".join(f"[`{name}`](#jswarm{name.lower()})" for name in names[package]) for package in names}
     parts.append("\n".join(f"- **{title}:** {links[package]}" for package, title in TITLES.items()))
     for package, title in TITLES.items():

@@ -14,13 +14,14 @@ import numpy as np
 import pandas as pd
 
 import jswarm
+from experiments import cache
 from jswarm.core.files import write_whole
 from jswarm.core.struct import static
 from jswarm.sweeps.statistics import mean_interval
 from jswarm.training.trainers import as_trainer
 from jswarm.training.trainers.base import Trainer
 
-RUNS = Path(__file__).parents[1] / "runs" / "paper_b"
+RUNS = cache.folder("paper_b", "jswarm", "experiments/paper_b")
 PICTURES = Path(__file__).parents[2] / "docs" / "images"
 WATCHED_IMAGES, WATCH_POINTS = 1000, 10
 

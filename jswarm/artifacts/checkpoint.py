@@ -156,9 +156,9 @@ def _run_from_version_1(arrays: dict[str, Any], fresh: Run, steps: int) -> dict[
 def _has_same_walls(*runs: Run) -> bool:
     spaces = ([part.space for part in _parts(run, str)[0].values() if isinstance(part, State)] for run in runs)
     return all(
-        np.allclose(*np.broadcast_arrays(*walls), atol=0 if old.is_real else 1)
+        np.allclose(before, after, atol=0 if old.is_real else 1)
         for old, new in zip(*spaces, strict=True)
-        for walls in ((old.lower, new.lower), (old.upper, new.upper))
+        for before, after in ((old.lower, new.lower), (old.upper, new.upper))
     )
 
 
@@ -169,7 +169,7 @@ def _parts(tree: Any, name: Callable[[str], str]) -> tuple[dict[str, Any], Any]:
 
 
 def _write(path: Path, tree: Any, identity: Mapping[str, str], name: Callable[[str], str]) -> None:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for prefix, part in _parts(tree, name)[0].items():
         named = (
             {f"/{key}": array for key, array in swarm_state.stored(part).items()}

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.backend.device import tuned_for_cpu
+from jswarm.backend.device import apart, tuned_for_cpu
 from jswarm.backend.kernels import WIDE_FLOATS, fast_sigmoid, small_product
 from jswarm.backend.windows import canonical_convolution, is_plain_convolution, pooled, rows_last_convolution
 from jswarm.core.jaxprs import bind, interpret, trace
@@ -30,8 +30,6 @@ _POOLS = frozenset({"reduce_window_max", "reduce_window_sum"})
 _CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # A layer wider than this fills the lanes by itself.
 _NARROW, _FEW_MAPS = 64, 8
-# Keeps XLA from fusing a value into its readers.
-_apart = jax.lax.optimization_barrier
 
 
 class _Flipped(NamedTuple):
@@ -98,13 +96,13 @@ def _turned(equation: Any) -> dict[str, Any]:
 
 def _columns(value: Any) -> jax.Array:
     # Fused into a product, the transpose would be read with a stride, once for every unit of every particle.
-    return value.stored if isinstance(value, _Flipped) else _apart(_rows_last(value))
+    return value.stored if isinstance(value, _Flipped) else apart(_rows_last(value))
 
 
 def _elementwise(equation: Any, *inputs: Any) -> jax.Array:
     if equation.primitive.name == "logistic" and inputs[0].dtype in WIDE_FLOATS:
         # On its own it runs over a flat array, with no remainder at the end of each short row.
-        return fast_sigmoid(_apart(inputs[0]))
+        return fast_sigmoid(apart(inputs[0]))
     return bind(equation, *inputs)[0]
 
 
@@ -113,7 +111,7 @@ def _reduced(equation: Any, stored: jax.Array) -> Any:
     over_rows, lengths = stored.ndim - 1 in axes, [stored.shape[axis] for axis in axes]
     if name in ("reduce_sum", "reduce_max") and not over_rows and 0 < math.prod(lengths) <= 12:
         # Written out, a short reduction is one more elementwise step.
-        parts = jnp.moveaxis(_apart(stored), axes, range(len(axes)))
+        parts = jnp.moveaxis(apart(stored), axes, range(len(axes)))
         combine = jnp.add if name == "reduce_sum" else jnp.maximum
         result = functools.reduce(combine, (parts[index] for index in np.ndindex(*lengths)))
     else:

@@ -172,7 +172,7 @@ class Job[Result](Struct):
         feasible = record.get("violation", 0) == 0
         if stopping.target is not None:
             stopped |= (record["loss"] <= stopping.target) & feasible
-        if stopping.costs_vary:
+        if stopping.costs_vary and stopping.evaluations is not None:
             stopped |= record["evaluations"] + self.cost(run.state) > stopping.evaluations
         if stopping.patience is not None:
             watched = jnp.where(feasible, record.get("validation_loss", record["loss"]), jnp.inf)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jswarm.core.jaxprs import equations, trace
@@ -29,7 +30,7 @@ def mixes_rows(function: Callable[..., Any], x: Any, *others: Any) -> bool:
 def _mixes(equation: core.JaxprEqn) -> bool:
     name, params = equation.primitive.name, equation.params
     given, made = ([_row_axes(each) for each in side] for side in (equation.invars, equation.outvars))
-    if any(isinstance(each, core.Literal) and not each.aval.shape and each.val == _ROWS for each in equation.invars):
+    if any(isinstance(each, core.Literal) and np.array_equal(each.val, _ROWS) for each in equation.invars):
         return True
     if name == "scan":
         return params["length"] % _ROWS == 0

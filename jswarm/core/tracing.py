@@ -35,7 +35,7 @@ class Keyed:
         shapes = tuple(
             jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True)) for leaf in leaves
         )
-        return cls((shapes, structure), structure.unflatten(shapes))
+        return cls((shapes, structure), jax.tree.unflatten(structure, shapes))
 
     @classmethod
     def by_effect(cls, value: Any, use: Callable[..., Any], *args: Any) -> "Keyed":

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -127,7 +127,7 @@ class Network:
     def digested(self) -> Any:
         return self.effect or (self.model, self.train_kwargs, self.eval_kwargs)
 
-    def _key(self) -> Hashable:
+    def _key(self) -> tuple[Any, ...]:
         if self.effect is not None:
             return type(self.model), self.effect
         given = ((name, Keyed.of(value)) for name, value in [*self.train_kwargs.items(), *self.eval_kwargs.items()])

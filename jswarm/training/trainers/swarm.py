@@ -90,10 +90,10 @@ class Search(Trainer):
         usual = jnp.where((sizes > 0).any(), jnp.mean(sizes, where=sizes > 0), 0.5)
         radii = self.reach * jnp.where(sizes > 0, sizes, usual)
         if not (type(params) is tuple and len(params) == 2):
-            return self.swarm.replace(spread=structure.unflatten(list(radii)))
+            return self.swarm.replace(spread=jax.tree.unflatten(structure, list(radii)))
         # A pair of radii would be read as a range.
         sides = ([leaf + side * radius for leaf, radius in zip(leaves, radii, strict=True)] for side in (-1, 1))
-        return self.swarm.replace(spread=tuple(map(structure.unflatten, sides)))
+        return self.swarm.replace(spread=tuple(jax.tree.unflatten(structure, side) for side in sides))
 
 
 @dataclasses.dataclass(frozen=True)
