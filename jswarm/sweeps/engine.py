@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-import joblib
 import numpy as np
 
 from jswarm.backend.device import following, on_cpu
@@ -61,6 +60,8 @@ class Dispatcher(Protocol):
 @functools.cache
 def count_cores() -> int:
     """The cores that this process may use, which in a container are fewer than the machine has."""
+    import joblib
+
     return joblib.cpu_count()
 
 
@@ -83,6 +84,25 @@ class Threads:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+class PythonWorkers:
+    """Processes of ours, or the user's executor, for plain Python. Each process gets the functions only once."""
+
+    def __init__(self, workers: Any, functions: list[Callable[[Any], Any]]) -> None:
+        from jswarm.core.workers import open_pool
+
+        self._functions = functions
+        self._pool = open_pool(workers, lambda place, rows: run_in_python(functions[place], rows))
+
+    def slots(self) -> int:
+        return self._pool.slots
+
+    def open(self, workload: Workload) -> tuple[Submit, int]:
+        return functools.partial(self._pool.submit, self._functions.index(workload.function)), 1
+
+    def close(self) -> None:
+        self._pool.close()
 
 
 def run_in_python(function: Callable[[Any], Any], rows: Any) -> Finished:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jswarm.backend.compiling import SIDE_BY_SIDE
 from jswarm.backend.device import on_cpu, tuned_for_cpu
+from jswarm.core.compiling import with_options
 from jswarm.core.jaxprs import equations
 from jswarm.core.tracing import Traced
 
@@ -49,7 +50,8 @@ def join_rows(parts: Sequence[Any]) -> Any:
 
 @functools.cache
 def list_versions() -> dict[str, str]:
-    return {name: version(name) for name in ("jswarm", "jax", "jaxlib", "flax", "optax")}
+    names = ("jswarm", "jax", "jaxlib", "flax", "optax")
+    return {name: next((package.version for package in distributions(name=name)), "uninstalled") for name in names}
 
 
 def describe_environment(device: jax.Device | None) -> dict[str, Any]:
@@ -179,4 +181,4 @@ def _compile(
     constants = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in constant_types]
     rows = [jax.ShapeDtypeStruct((width * len(devices), *kind.shape), kind.dtype) for kind in row_types]
     lowered = jax.jit(on_devices, in_shardings=(shared, split)).lower(constants, rows)
-    return lowered.compile(SIDE_BY_SIDE if tuned else None)
+    return with_options(lambda options: lowered.compile(dict(options)), SIDE_BY_SIDE if tuned else ())

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jswarm.sweeps.engine import Dispatcher, Progress, open_dispatcher, run_workloads, tracing_for
-from jswarm.sweeps.plan import GroupPlan, plan_group
+from jswarm.core.trees import require_count
+from jswarm.sweeps.engine import Dispatcher, Progress, PythonWorkers, open_dispatcher, run_workloads, tracing_for
+from jswarm.sweeps.plan import GroupPlan, plan_group, takes_seed
 from jswarm.sweeps.program import take_rows
 from jswarm.sweeps.results import Chunk, build_table, list_runs
 from jswarm.sweeps.resume import find_saved
@@ -31,6 +32,7 @@ def sweep(
     width: int | None = None,
     devices: Sequence[jax.Device] | None = None,
     scheduler: Any = None,
+    workers: Any = None,
 ) -> pd.DataFrame:
     """Run `function(key, **setting)` for every seed and setting, on every core or device.
 
@@ -50,6 +52,9 @@ def sweep(
             in memory on an accelerator. Results are identical for the same hardware, versions and width.
         devices: The devices to shard over. The default is all of this host's.
         scheduler: The address of a Dask scheduler, or a `distributed.Client`, whose workers do the runs.
+        workers: Call the function as plain Python, untraced, in this many processes (-1 for one a core) or on this
+            executor; with `scheduler`, about this many at once on the cluster. If its first parameter is `seed`,
+            it gets the seed itself in place of a key.
 
     Returns:
         A row for each setting and seed, with the columns `seed`, the settings, the values and `diverged`. An array
@@ -62,14 +67,16 @@ def sweep(
         >>> list(table.columns), len(table)
         (['seed', 'scale', 'draw', 'diverged'], 16)
     """
+    if workers is not None and (width, devices) != (None, None):
+        raise ValueError("width and devices are for a traced function, and workers for a plain Python one")
     seed_list = expand_seeds(seeds)
     static, traced = ([names] if isinstance(names, str) else names for names in (static, traced))
     settings = expand_grid(grid, len(seed_list), static)
     groups = group_settings(settings, static, traced)
     folder = None if out is None else SweepFolder(out)
     with tracing_for(devices):
-        plans = [plan_group(function, group, settings, seed_list, width, False) for group in groups]
-        with closing(open_dispatcher(devices, scheduler)) as dispatcher:
+        plans = [plan_group(function, group, settings, seed_list, width, workers is not None) for group in groups]
+        with closing(_dispatcher(function, plans, devices, scheduler, workers)) as dispatcher:
             chunks = find_saved(folder, plans, dispatcher) if folder else []
             chunks += _run_missing(plans, list_runs(chunks), dispatcher, folder, progress or (lambda done, total: None))
     if folder:
@@ -77,6 +84,25 @@ def sweep(
     places = {run: place for plan in plans for run, place in plan.places.items()}
     shown = [{name: item.label for name, item in setting.items()} for setting in settings]
     return build_table(shown, np.repeat(np.arange(len(settings)), len(seed_list)), places, chunks)
+
+
+def _dispatcher(
+    function: Callable[..., Any],
+    plans: list[GroupPlan],
+    devices: Sequence[jax.Device] | None,
+    scheduler: Any,
+    workers: Any,
+) -> Dispatcher:
+    if workers is None:
+        return open_dispatcher(devices, scheduler)
+    if scheduler is None and not hasattr(workers, "get_executor"):
+        return PythonWorkers(workers, [plan.call for plan in plans])
+    from jswarm.sweeps.cluster import Cluster
+
+    if scheduler is not None and workers != -1:
+        require_count("beside a scheduler, workers", workers)
+    most = None if scheduler is None or workers == -1 else workers
+    return Cluster(scheduler or workers, uses_jax=not takes_seed(function), most_slots=most)
 
 
 def _run_missing(

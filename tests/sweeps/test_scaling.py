@@ -67,6 +67,9 @@ def test_dask_survives_killed_workers_and_gives_an_accelerator_to_one_of_them(tm
         assert_frame_equal(table, on_one_device, check_exact=True)
 
         client.wait_for_workers(2)
+        plain = jswarm.sweep(lambda seed: {"third": seed / 3, "process": os.getpid()}, 4, scheduler=client, workers=2)
+        assert plain.third.tolist() == [0, 1 / 3, 2 / 3, 1] and os.getpid() not in set(plain.process)
+
         monkeypatch.setattr("jswarm.sweeps.cluster._start_jax", lambda: "gpu")
         (owner,) = set(jswarm.sweep(process, 4, scheduler=client).value)
         processes = jswarm.sweep(process, 16, scheduler=client, progress=kill_midway([owner])).value

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -199,3 +200,13 @@ def test_bad_arguments_are_refused(options, message):
 def test_bad_results_are_refused(result, message):
     with pytest.raises(ValueError, match=message):
         jswarm.sweep(lambda key, rate: result, grid={"rate": [1.0]})
+
+
+def test_a_fit_is_an_output_and_labels_that_name_no_class_count_as_diverged():
+    def run(key, last):
+        data = jnp.eye(3), jnp.array([0, 1, 0]).at[2].set(last)
+        return jswarm.train(jswarm.MLP(hidden=(2,), outputs=2), data, key, optimizer=optax.sgd(0.1), steps=2)
+
+    table = jswarm.sweep(run, grid={"last": [1, 2, -1]}, traced="last")
+    assert table.diverged.tolist() == [False, True, True]
+    assert table["variables.params.Dense_1.kernel"][0].shape == (2, 2)
