@@ -21,6 +21,7 @@ def sweep(
     """Run a study of seeds and settings. Run it again to resume."""
     from jswarm.artifacts.study_folder import StudyFolder
     from jswarm.fitting.study import load_function, read_study
+    from jswarm.fitting.study_suite import prepare_suite
     from jswarm.fitting.study_tables import check_report, tabulate
     from jswarm.fitting.study_training import prepare_training
     from jswarm.plots.studies import report_files
@@ -28,12 +29,12 @@ def sweep(
 
     plan = read_study(study)
     if plan.function:
-        function, report = load_function(plan, study.parent), plan.report
+        function = load_function(plan, study.parent)
     else:
-        function, report = prepare_training(plan, study.parent, note)
+        plan, function = prepare_suite(plan, study.parent) if plan.suite else prepare_training(plan, study.parent, note)
     folder = str(study.with_suffix("")) if out is None else out
     StudyFolder(folder).check()
-    check_report(plan, function, report)
+    check_report(plan, function)
 
     with ExitStack() as stack:
         bars: list[Callable[[int], None]] = []
@@ -46,11 +47,11 @@ def sweep(
 
         runs = plan.run(function, out=folder, scheduler=scheduler, progress=show)
 
-    found = tabulate(runs, report)
+    report, found = plan.report, tabulate(runs, plan)
     for name, table in found.items():
         heading = name.capitalize() + ("" if name == "summary" else f": {report.value}, {report.better} is better")
         print(printable(heading), "", *map(printable, to_markdown(table).splitlines()), "", sep="\n")
     sys.stdout.flush()
-    for name, instead in StudyFolder(folder).publish(report_files(runs, found, report)).items():
+    for name, instead in StudyFolder(folder).publish(report_files(runs, found, plan)).items():
         note(f"{name} is not as this command wrote it, so it is left alone: the new one is {instead}")
     note(f"Runs, tables and pictures are in {folder}")

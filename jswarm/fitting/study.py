@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -38,10 +39,13 @@ class Study(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True)
     function: str | None = Field(default=None, description='text such as "experiment.py:run"')
+    suite: str | None = Field(default=None, description='"bbob", or text such as "problems.py:suite"')
     seeds: int | list[int] = Field(default=10, description="a count or a list")
     static: list[str] = Field(default=[], description="a list of names")
     traced: list[str] = Field(default=[], description="a list of names")
     width: int | None = Field(default=None, description="a whole number")
+    workers: int | None = Field(default=None, description="a whole number")
+    float64: bool = Field(default=False, description="true or false")
     grid: dict[str, Any] = Field(default={}, description="a section, [grid]")
     methods: list[dict[str, Any]] = Field(default=[], description="written as [[methods]], once for each method")
     ablation: dict[str, dict[str, Any]] = Field(default={}, description='a section of "part" = { setting = off }')
@@ -57,12 +61,18 @@ class Study(BaseModel):
     def settings(self) -> list[dict[str, Any]]:
         return [{name: item.value for name, item in setting.items()} for setting in expand_grid(self.grids)]
 
+    def with_defaults(self, report: dict[str, Any], **keys: Any) -> "Study":
+        """The same study, with these entries where its file has none."""
+        given = self.model_dump(exclude_unset=True)
+        return Study.model_validate(keys | given | {"report": report | given.get("report", {})})
+
     def run(self, function: Callable[..., Any], **options: Any) -> pd.DataFrame:
         """The table of the study's runs. `options` are those of `sweep`."""
-        options |= {"static": self.static, "traced": self.traced, "width": self.width}
-        if self.ablation:
-            return ablate(function, _freeze(self.ablation), self.seeds, self.grids[0], **options).runs
-        return sweep(function, self.seeds, self.grids, **options)
+        options |= {"static": self.static, "traced": self.traced, "width": self.width, "workers": self.workers}
+        with jax.enable_x64(self.float64 or jax.config.jax_enable_x64):
+            if self.ablation:
+                return ablate(function, _freeze(self.ablation), self.seeds, self.grids[0], **options).runs
+            return sweep(function, self.seeds, self.grids, **options)
 
 
 def read_study(path: Path) -> Study:
@@ -77,11 +87,16 @@ def read_study(path: Path) -> Study:
         raise ValueError(f"{path} is empty; a study needs at least a [grid] of settings")
     if len({"value", "better"} & study.report.model_fields_set) == 1:
         raise ValueError('[report] needs both a value to compare and better = "lower" or "higher"')
+    if study.function and study.suite:
+        raise ValueError("a study has a function or a suite, not both; a suite's functions are listed under [grid]")
+    if study.workers and not (study.function or study.suite):
+        raise ValueError("workers is for a function or a suite in plain Python; training uses every core without it")
     if study.ablation and len(study.methods) > 1:
         raise ValueError("an [ablation] takes one method apart, so it cannot go with several [[methods]]")
     if study.ablation and study.function and not study.report.value:
         raise ValueError("an [ablation] of your own function needs a value and better in [report]")
-    refuse_unknown(study.report.blocks, [name for grid in study.grids for name in grid], "the grid")
+    if not study.suite:
+        refuse_unknown(study.report.blocks, [name for grid in study.grids for name in grid], "the grid")
     return study
 
 
@@ -131,6 +146,11 @@ def _explain(error: Mapping[str, Any]) -> str:
         name, owner, fields = inner[0], "[report]", StudyReport.model_fields
     refuse_unknown([name], fields, owner)
     return f"{name} must be {fields[name].description}, not {error['input']!r}"
+
+
+def with_none(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has no null, so a study writes "none"."""
+    return {name: None if isinstance(value, str) and value == "none" else value for name, value in settings.items()}
 
 
 def _freeze(value: Any) -> Any:

@@ -24,9 +24,13 @@ def divide_settings(runs: pd.DataFrame, report: StudyReport) -> tuple[list[str],
     return [name for name in varying if name in report.blocks], [name for name in varying if name not in report.blocks]
 
 
-def tabulate(runs: pd.DataFrame, report: StudyReport) -> dict[str, pd.DataFrame]:
-    """The summary and, if `report` names a value, whichever comparisons the study allows."""
+def tabulate(runs: pd.DataFrame, study: Study) -> dict[str, pd.DataFrame]:
+    """The summary and, if the report names a value, whichever comparisons the study allows."""
+    report = study.report
     within, by = divide_settings(runs, report)
+    if study.suite:
+        # Its tables by function are among `results_files`.
+        return {"summary": summarize(runs, "targets", by=[name for name in within + by if name != "function"])}
     tables, value, better = {"summary": summarize(runs, by=within + by)}, report.value, report.better
     if value is None:
         return tables
@@ -42,13 +46,16 @@ def tabulate(runs: pd.DataFrame, report: StudyReport) -> dict[str, pd.DataFrame]
     return tables
 
 
-def check_report(study: Study, function: Callable[..., Any], report: StudyReport) -> None:
+def check_report(study: Study, function: Callable[..., Any]) -> None:
     """Refuses, before any run, a value that the function does not return or a baseline that is not in the grid."""
+    report = study.report
     if report.value is None:
         return
     settings = expand_grid(study.grids, static=study.static)
     first = group_settings(settings, study.static, study.traced)[0]
-    if traced := plan_group(function, first, settings, np.zeros(1, np.uint32), None, False).workload.traced:
+    if traced := plan_group(
+        function, first, settings, np.zeros(1, np.uint32), None, bool(study.workers)
+    ).workload.traced:
         outputs = zip(traced.shapes.names, jax.tree.leaves(traced.shapes), strict=True)
         refuse_unknown([report.value], [name for name, array in outputs if not array.shape], "a run's result")
     if report.baseline is not None and not study.ablation:

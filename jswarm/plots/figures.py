@@ -4,6 +4,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -18,10 +19,18 @@ _MOST_NAMES_INSIDE = 6
 class Picture(Figure):
     """A figure that a notebook shows even though pyplot was never imported."""
 
+    def savefig(self, *args: Any, **options: Any) -> None:
+        # Publishers refuse the Type 3 fonts that Matplotlib embeds by default.
+        with matplotlib.rc_context({"pdf.fonttype": 42}):
+            super().savefig(*args, **options)
+
     def _repr_png_(self) -> bytes:
-        png = io.BytesIO()
-        self.savefig(png, format="png")
-        return png.getvalue()
+        return figure_bytes(self, "png")
+
+
+def figure_bytes(figure: Figure, kind: str) -> bytes:
+    figure.savefig(content := io.BytesIO(), format=kind)
+    return content.getvalue()
 
 
 def new_figure(width: float = 6.4, height: float = 4.0) -> Figure:
@@ -39,6 +48,12 @@ def open_axes(axes: Axes | None = None) -> tuple[Figure, Axes]:
 def literal(text: object) -> str:
     """Text that Matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def readable(column: str) -> str:
+    """A column's name as a label."""
+    words = "evaluations" if column == "evaluation_curve" else column.removesuffix("_curve")
+    return words.replace("_", " ").replace(".", " ")
 
 
 def spans_decades(values: ArrayLike) -> bool:

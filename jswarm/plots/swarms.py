@@ -22,6 +22,10 @@ def plot_history(results: Any, curve: str = "loss", *, axes: Axes | None = None)
         results: What `minimize` or `train` returned, for one key or under `vmap` over many; or a dictionary of those.
         curve: A name in the history.
         axes: Where to draw; by default a new figure.
+
+    Example:
+        >>> result = jswarm.minimize(jnp.square, 1.0, key, optimizer=jswarm.pso(), steps=30)
+        >>> plot_history(result).savefig("history.png")
     """
     histories = {
         name: run.history for name, run in (results if isinstance(results, Mapping) else {"": results}).items()

@@ -27,6 +27,7 @@ class Ablation:
         effects = compare(self.runs, value, better=better, by=WITHOUT, baseline=NOTHING, within=self.within)
         effects = effects.drop(columns="baseline").rename(columns={"method": WITHOUT, "verdict": "the_part"})
         effects[WITHOUT] = effects[WITHOUT].str.removeprefix(f"{WITHOUT} ")
+        effects.attrs["value"] = value
         return effects.replace({"the_part": {"worse": "helps", "better": "hurts", UNCLEAR: "no clear effect"}})
 
 

@@ -68,7 +68,7 @@ def compare(
         [['shift=0.0', 6, 'better']]
     """
     sign, blocks = sign_of(better), require_columns(table, within)
-    methods = _method_columns(table, by, blocks)
+    methods = method_columns(table, by, blocks)
     rows = []
     for block, runs in split_table(table, blocks):
         settings, costs = _costs(runs, value, sign, methods, [])
@@ -116,7 +116,7 @@ def rank(table: pd.DataFrame, value: str, *, better: Better, by: Names | None = 
         [['shift=0.0', 1.0], ['shift=1.0', 2.0]]
     """
     blocks = require_columns(table, over)
-    settings, costs = _costs(table, value, sign_of(better), _method_columns(table, by, blocks), blocks)
+    settings, costs = _costs(table, value, sign_of(better), method_columns(table, by, blocks), blocks)
     if blocks:
         costs = costs.groupby(level="block").median()
     ranks = stats.rankdata(costs.dropna(), axis=1)
@@ -139,7 +139,7 @@ def sign_of(better: str) -> int:
     return 1 if better == "lower" else -1
 
 
-def _method_columns(table: pd.DataFrame, by: Names | None, blocks: list[str]) -> list[str]:
+def method_columns(table: pd.DataFrame, by: Names | None, blocks: list[str]) -> list[str]:
     columns = [name for name in setting_columns(table, by) if name not in blocks]
     return varying_columns(table, columns) if by is None else columns
 

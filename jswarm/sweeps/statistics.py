@@ -1,6 +1,6 @@
 """Means with their intervals, and medians, over the runs of a sweep's table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -138,10 +138,19 @@ def has_diverged(table: pd.DataFrame) -> np.ndarray:
     return table["diverged"].to_numpy(bool) if "diverged" in table.columns else np.zeros(len(table), bool)
 
 
-def name_setting(setting: dict[str, Any]) -> str:
+def stack_curves(runs: pd.DataFrame, column: str) -> np.ndarray:
+    """A column of curves as runs by steps. A short curve keeps its last value."""
+    curves = [np.asarray(cell, float) for cell in runs[column]]
+    if wrong := [curve.shape for curve in curves if curve.ndim != 1 or not curve.size]:
+        raise ValueError(f"{column} must hold curves, one for each run, but holds the shape {wrong[0]}")
+    longest = max(map(len, curves))
+    return np.stack([np.pad(curve, (0, longest - len(curve)), mode="edge") for curve in curves])
+
+
+def name_setting(setting: dict[str, Any], spell: Callable[[str], str] = str) -> str:
     """A setting in a few words. Text speaks for itself, and a number needs its name."""
     given = {name: value for name, value in setting.items() if pd.isna(value) is not True}
     if WITHOUT in given:
         given[WITHOUT] = "whole method" if given[WITHOUT] == NOTHING else f"{WITHOUT} {given[WITHOUT]}"
-    words = [value if isinstance(value, str) else f"{name}={value}" for name, value in given.items()]
+    words = [value if isinstance(value, str) else f"{spell(name)}={value}" for name, value in given.items()]
     return ", ".join(words) or ", ".join(f"{name}=None" for name in setting)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,54 @@ import pandas as pd
 
 # An underscore inside a word has no meaning in Markdown, and names are full of them.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![^\W_])_|_(?![^\W_])")
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi omicron pi rho varsigma sigma tau "
+    "upsilon phi chi psi omega"
+)
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+    # pdflatex stops at a Greek letter, and methods have names such as (μ, λ)-ES.
+    | {chr(0x3B1 + place): "o" if name == "omicron" else f"$\\{name}$" for place, name in enumerate(_GREEK.split())}
 )
 
 
+@dataclass(frozen=True)
+class ResultCell:
+    """A median with its quartiles, or a mean with its deviation; whether it is its row's best; and a test's mark."""
+
+    numbers: tuple[float, ...]
+    best: bool
+    mark: str
+
+    def texts(self, digits: int) -> tuple[str, str]:
+        """The centre and the spread, which needs a digit less."""
+        spread = [_format_number(number, max(1, digits - 1)) for number in self.numbers[1:]]
+        centre = _format_number(self.numbers[0], digits)
+        return centre, f"[{', '.join(spread)}]" if len(spread) > 1 else f"± {spread[0]}" * bool(spread[0])
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [*self.texts(3), self.mark]))
+
+
 def to_markdown(frame: pd.DataFrame, digits: int = 3) -> str:
-    """A Markdown table, with numbers to `digits` significant digits, or more where an interval needs them."""
-    numeric, rows = format_cells(frame, digits, lambda text: _MARKDOWN.sub(r"\\\g<0>", text))
+    """A Markdown table, with numbers to `digits` significant digits, or more where an interval needs them.
+
+    Example:
+        >>> import pandas as pd
+        >>> print(to_markdown(pd.DataFrame({"x": [1.0], "x_low": [0.5], "x_high": [1.5]})))
+        |                 x |
+        | ----------------: |
+        | 1.00 [0.50, 1.50] |
+        <BLANKLINE>
+    """
+
+    def result(cell: ResultCell) -> str:
+        centre, spread = cell.texts(digits)
+        return " ".join(filter(None, [f"**{centre}**" if cell.best else centre, spread, cell.mark]))
+
+    numeric, rows = _format_cells(frame, digits, lambda text: _MARKDOWN.sub(r"\\\g<0>", text), str, result)
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * (width - 1) + (":" if right else "-") for width, right in zip(widths, numeric, strict=True)])
 
@@ -31,36 +70,63 @@ def to_markdown(frame: pd.DataFrame, digits: int = 3) -> str:
 
 
 def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
-    """A `tabular` for the booktabs package, with numbers as in `to_markdown`."""
-    numeric, rows = format_cells(frame, digits, lambda text: text.translate(_LATEX))
+    """A `tabular` for the booktabs package, with numbers as in `to_markdown`.
 
-    def line(row: list[str], mathematics: list[bool]) -> str:
-        cells = zip(row, mathematics, strict=True)
-        return " & ".join(_typeset(cell) if is_number and cell else cell for cell, is_number in cells) + r" \\"
+    Example:
+        >>> import pandas as pd
+        >>> print(to_latex(pd.DataFrame({"p": [0.25]})).splitlines()[4].split()[0])
+        $0.25$
+    """
 
+    def result(cell: ResultCell) -> str:
+        centre, spread = map(_typeset, cell.texts(digits))
+        first = (rf"{{\boldmath{centre}}}" if cell.best else centre) + rf"\,${cell.mark}$" * bool(cell.mark)
+        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{first}\\[-2pt]{{\scriptsize {spread}}}\end{{tabular}}"
+
+    numeric, rows = _format_cells(frame, digits, escape_latex, _typeset, result)
+    lines = [" & ".join(row) + r" \\" for row in rows]
+    # The counts and ranks under a table of results get a rule.
+    if ruled := [place for place, line in enumerate(lines[:-1], start=1) if r"\begin{tabular}" in line]:
+        lines[ruled[-1]] = "\\midrule\n" * (r"\begin{tabular}" not in lines[-1]) + lines[ruled[-1]]
     alignment = "".join("r" if right else "l" for right in numeric)
-    head = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(rows[0], [False] * len(numeric)), r"\midrule"]
-    return "\n".join([*head, *(line(row, numeric) for row in rows[1:]), r"\bottomrule", r"\end{tabular}", ""])
+    head = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", lines[0], r"\midrule"]
+    return "\n".join([*head, *lines[1:], r"\bottomrule", r"\end{tabular}", ""])
 
 
-def format_cells(frame: pd.DataFrame, digits: int, escape: Callable[[str], str]) -> tuple[list[bool], list[list[str]]]:
+def escape_latex(text: str) -> str:
+    return text.translate(_LATEX)
+
+
+def _format_cells(
+    frame: pd.DataFrame,
+    digits: int,
+    escape: Callable[[str], str],
+    typeset: Callable[[str], str],
+    result: Callable[[ResultCell], str],
+) -> tuple[list[bool], list[list[str]]]:
     """Whether each column holds numbers, and the text of the header and of each row."""
+
+    def text(cell: object) -> str:
+        if isinstance(cell, ResultCell):
+            return result(cell)
+        return "" if pd.isna(cell) is True else escape(" ".join(str(cell).split()))
+
     frame = _flatten(frame)
     bounded = [name for name in frame.columns if {f"{name}_low", f"{name}_high"} <= set(frame.columns)]
     ends = {f"{name}_{end}" for name in bounded for end in ("low", "high")}
     numeric, columns = [], []
     for name in (name for name in frame.columns if name not in ends):
-        numeric.append(frame[name].dtype.kind in "iuf")
         if name in bounded:
             triples = frame[[name, f"{name}_low", f"{name}_high"]].to_numpy(float)
-            cells = [format_interval(mean, low, high, digits) for mean, low, high in triples]
-        elif numeric[-1]:
+            cells = [typeset(format_interval(mean, low, high, digits)) for mean, low, high in triples]
+        elif frame[name].dtype.kind in "iuf":
             # A setting was chosen, not measured: rounding could make two of them look alike.
             shown = 12 if name in frame.attrs.get("settings", ()) else digits
-            cells = [_format_number(number, shown) for number in frame[name].tolist()]
+            cells = [typeset(_format_number(number, shown)) for number in frame[name].tolist()]
         else:
-            cells = ["" if pd.isna(cell) is True else escape(" ".join(str(cell).split())) for cell in frame[name]]
-        columns.append([escape(" ".join(str(name).split())), *cells])
+            cells = list(map(text, frame[name]))
+        numeric.append(frame[name].dtype.kind in "iuf" or any(isinstance(cell, ResultCell) for cell in frame[name]))
+        columns.append([text(name), *cells])
     return numeric, [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -98,4 +164,4 @@ def _format_number(number: Any, digits: int) -> str:
 
 def _typeset(number: str) -> str:
     powers = re.sub(r"e\+?(-?)0*(\d+)", r"{\\times}10^{\1\2}", number)
-    return "$" + powers.replace("inf", r"\infty").replace(" [", r"\;[") + "$"
+    return number and "$" + powers.replace("inf", r"\infty").replace(" [", r"\;[").replace("±", r"\pm") + "$"

@@ -34,7 +34,7 @@ def test_a_study_is_run_reported_and_resumed(sweep, tmp_path):
     assert status == 0
     assert out.split("Ranks")[1].splitlines()[4].startswith("| rate=0.5, shift=0.0 |")
     tables = {f"{name}.{kind}" for name in ("summary", "comparison", "ranks") for kind in ("md", "tex")}
-    expected = {"chunks", "runs.csv", "heatmap.png", "curve-loss.png", *tables}
+    expected = {"chunks", "runs.csv", "heatmap.png", "heatmap.pdf", "curve-loss.png", "curve-loss.pdf", *tables}
     assert {path.name for path in (tmp_path / "study").iterdir()} == expected
     assert set(pd.read_csv(tmp_path / "study" / "runs.csv").name) == {"'=1+1"}
 
@@ -65,6 +65,22 @@ def test_the_built_in_study_learns_from_a_table(sweep, tmp_path):
     assert set(runs.parameters) == {3 * 3 + 3 + 3 + 1}
 
 
+def test_a_suite_compares_a_variant_in_one_file(sweep, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import jswarm\n"
+        "class Mine(jswarm.Swarm):\n"
+        "    def guides(self, key, state):\n"
+        "        return state.bests, state.leader\n"
+        "def bowls(function, dimensions, key):\n"
+        "    return lambda x: ((x - 1) ** 2).sum(), (-5, 5)\n"
+    )
+    grid = 'function = "bowl"\ndimensions = 2\nevaluations = 600\nparticles = 10\nsocial = [1.5, 0.0]'
+    status, _, err = sweep(f'suite = "mine.py:bowls"\nseeds = 6\n[grid]\n{grid}\nmethod = "mine.py:Mine"')
+    assert status == 0, err
+    assert (tmp_path / "study" / "errors.md").read_text().splitlines()[-1].split()[-2] == "0/0/1"
+    assert (tmp_path / "study" / "results.tex").exists()
+
+
 def test_a_study_can_start_its_swarm_from_the_models_initialiser(sweep, tmp_path):
     assert sweep('seeds = 2\n[grid]\ndata = "iris"\ntrainer = "pso"\nspread = "model"\nsteps = 60')[0] == 0
     assert pd.read_csv(tmp_path / "study" / "runs.csv").score.min() > 0.8
@@ -86,7 +102,7 @@ def test_a_study_can_start_its_swarm_from_the_models_initialiser(sweep, tmp_path
         ('[grid]\ndata = "iris"\n[ablation]\nspeed = { max_velocty = "none" }', "did you mean 'max_velocity'"),
         ('[grid]\ndata = "iris"\nmerge_above = 0.9', "only with prune"),
         ('[grid]\ndata = "iris"\nprune = "yes"', "prune is true, false or a preset"),
-        ('[grid]\ndata = "irs"', "is not a file"),
+        ('[grid]\ndata = "irs"', "there is no file"),
         ("[grid]\nsteps = 3", "needs data"),
         ('[methods]\ntrainer = "pso"', "[[methods]]"),
         (OWN + "[grid]\nrtae = 0.5", "did you mean 'rate'"),
@@ -95,6 +111,9 @@ def test_a_study_can_start_its_swarm_from_the_models_initialiser(sweep, tmp_path
         (OWN + "[grid]\nrate = 0.5\n" + REPORT.replace("lower", "less"), "'lower' or 'higher'"),
         (OWN + "[grid]\nrate = 0.5\n" + REPORT.replace("loss", "los"), "did you mean 'loss'"),
         (OWN + "[grid]\nrate = [0.5, 1]\n" + REPORT + "baseline = 2", "exactly one of"),
+        ('suite = "bbob"\n[grid]\nmethod = "psso"', "did you mean 'pso'"),
+        ('suite = "bbob"\n[grid]\nmethod = "pso"\ninertai = 0.5', "inertai"),
+        ('suite = "bbob"\n[grid]\nfunction = [25]', "1 to 24"),
         ('function = "own.py:rnu"', "did you mean 'run'"),
         ('function = "absent.py:run"', "No such file"),
     ],

@@ -3,8 +3,10 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import LogNorm
 
 import jswarm
+from jswarm.sweeps.ablation import Ablation
 
 HOSTILE = r"_cost $\bad{$"
 
@@ -67,3 +69,39 @@ def test_an_ablations_curves_say_what_was_left_out(table):
 @pytest.mark.parametrize(("last", "scale"), [(-4e-16, "log"), (0, "log"), (-0.5, "linear")])
 def test_only_a_truly_negative_loss_makes_an_axis_linear(last, scale):
     assert jswarm.plot_bands({"a": [20, 1e-3, last]}).axes[0].get_yscale() == scale
+
+
+def test_runs_with_their_own_evaluations_are_compared_at_equal_evaluations():
+    axes = jswarm.plot_bands({"a": [[8, 4, 2], [6, 0, 0]]}, x=[[1, 90, 100], [1, 10, 10]]).axes[0]
+    assert np.interp([5, 50, 95], *axes.lines[0].get_data()).tolist() == [7, 4, 2]
+
+
+def test_ten_methods_on_24_problems_do_not_overlap():
+    rows = [
+        {"seed": 0, "problem": f"f{problem} Griewank-Rosenbrock", "method": f"PSO with restarts, number {method}"}
+        for problem in range(24)
+        for method in range(10)
+    ]
+    table = pd.DataFrame(rows).assign(loss_curve=[np.array([1e4, 1e-8])] * 240)
+    figure = jswarm.plot_convergence(table, "loss_curve", by="method", within="problem")
+    figure.draw_without_rendering()
+    boxes = [artist.get_tightbbox() for artist in (*figure.axes, *figure.legends, *figure.texts)]
+    assert len(boxes) == 27 and [box.count_overlaps(boxes) for box in boxes] == [1] * 27
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+    assert len({(line.get_color(), line.get_linestyle()) for line in figure.axes[0].lines}) == 10
+    assert figure.get_supylabel() == "loss"
+
+
+def test_an_ablations_effects_are_drawn_with_their_intervals(table):
+    table["without"] = np.where(table.method == "other", "halving", "nothing")
+    table["score"] += table.seed * (table.method == "other")
+    effects = Ablation(table, ["size"]).effects("score", better="higher")
+    axes = drawn(jswarm.plot_effects(effects))
+    assert [label.get_text() for label in axes.get_yticklabels()][1] == "size=1, without halving"
+    assert axes.lines[0].get_xdata() == pytest.approx([102 - 1.963, 102 + 1.963], abs=1e-3)
+    assert axes.get_xlabel() == "change in score"
+
+
+def test_a_heat_map_that_spans_decades_has_log_colours_despite_a_zero(table):
+    table["score"] = np.where(table.method == "other", 1e3 ** table["size"], table["size"] - 1)
+    assert isinstance(drawn(jswarm.plot_heatmap(table, "score", x="size", y="method")).images[0].norm, LogNorm)
