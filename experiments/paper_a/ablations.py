@@ -19,6 +19,7 @@ PARTS = {
     "halving of weak particles": {"halve": False},
     "personal mutation (eq. 3)": {"personal_limit": math.inf},
     "global mutation (eq. 4)": {"global_limit": math.inf},
+    "any of the three mutations": {"halve": False, "personal_limit": math.inf, "global_limit": math.inf},
     "stage gate": {"early": None},
     "counter restart": {"reset_counters": False},
     "speed limit": {"max_velocity": math.inf},
@@ -46,7 +47,9 @@ def main(splits, data):
             table[f"change in {value}{end}"] = table["without"].map(effects[f"difference{end}"])
         table[f"p, {value}"] = table["without"].map(effects["p_holm"])
     show(f"{data}: SMPSO-CPA without each part", table)
-    show(f"{data}: the final training error without each part", ablation.effects("error", better="lower"))
+    for value in ("error", "steps_to_e1"):
+        show(f"{data}: {value} without each part", ablation.effects(value, better="lower"))
+    show(f"{data}: medians", ablation.runs.groupby("without", sort=False)[["error", "steps_to_e1"]].median())
 
     runs = saved(jswarm.sweep, f"thresholds-{data}", run, min(splits, 20), {"data": data, **WHOLE, **THRESHOLDS})
     runs = runs.rename(columns={"merge_above": "h1", "fold_below": "h2"})

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from experiments.paper_a.setting import PAPER
+from jswarm.core.driver import Stopping
 from jswarm.core.struct import Struct, static
-from jswarm.models.network import Network
+from jswarm.models.network import unpack
 from jswarm.pruning.cut import cut, cut_pair
 from jswarm.pruning.structure import analyse
-from jswarm.training.job import make_job
+from jswarm.training.job import Training
 
 INTERVAL = 50
 # Training has levelled off when the error falls by less than this share in an interval.
@@ -102,10 +103,11 @@ def train_and_resize(problem, training, key, optimizer, rule, units, weight_deca
 
     The layer is the smallest that was below e1, or the last if none was.
     """
-    unused = dict.fromkeys(("variables", "validation", "batch_size", "weight_decay"))
-    job = make_job(Network.of(problem.model), training, key, optimizer=optimizer, loss=PAPER.loss, **unused)
+    unused = {"batch_size": None, "weight_decay": None, "frozen": False, "augment": None}
+    job = Training.of(unpack(problem.model), training, key, optimizer, None, loss=PAPER.loss, **unused)
     structure = analyse(problem.model, job.shapes.value, training[0])
-    job, state, key = job.begin(problem.steps)
+    key, start = job.replace(stopping=Stopping(steps=problem.steps)).start()
+    state = start.trainer
 
     def task_of(alive):
         restrict = jax.tree_util.Partial(lambda alive, variables: structure.mask(variables, (alive,)), alive)

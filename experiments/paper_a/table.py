@@ -1,7 +1,5 @@
 """Table 1, figures 1 and 2, and the claims about speed and diversity."""
 
-import time
-
 import numpy as np
 import pandas as pd
 
@@ -18,9 +16,9 @@ PRINTED = {
 
 def run(key, data, method):
     path, scores = run_loop(key, PROBLEMS[data], TRAINERS[method])
-    history, below = path.history, path.history["loss"] < PAPER.cut_below
+    history = path.history
     curves = {"error_curve": history["loss"]} | ({"diversity": history["diversity"]} if "diversity" in history else {})
-    return {**scores, "steps": path.steps, "steps_to_e1": (~below).cumprod().sum(), **curves}
+    return {**scores, "steps": path.steps, **curves}
 
 
 def run_default(key, data):
@@ -31,18 +29,22 @@ def run_default(key, data):
 
 
 def main(splits, _):
-    started = time.perf_counter(), time.process_time()
-    runs = saved(jswarm.sweep, "table", run, splits, {"data": list(PROBLEMS), "method": list(TRAINERS)})
-    wall, processor = time.perf_counter() - started[0], time.process_time() - started[1]
-    print(f"The six cells took {wall:.0f} s ({processor:.0f} s of CPU).\n")
-    default = saved(jswarm.sweep, "default", run_default, splits, {"data": list(PROBLEMS)})
+    # A run on Wisconsin costs ten on Iris.
+    seeds = {"Iris": splits, "Wisconsin": splits // 2}
+    cells = [
+        saved(jswarm.sweep, f"table-{data}", run, seeds[data], {"data": data, "method": list(TRAINERS)})
+        for data in PROBLEMS
+    ]
+    runs = pd.concat(cells, ignore_index=True)
+    runs.attrs["settings"] = ["data", "method"]
+    default = saved(jswarm.sweep, "default", run_default, splits // 5, {"data": list(PROBLEMS)})
 
     both = pd.concat([runs, default.assign(method="jswarm's default")]).sort_values("data", kind="stable")
     table = jswarm.summarize(both, ["units", "accuracy", "reached_e1"], by=["data", "method"])
     printed = [PRINTED[row.data].get(row.method, (np.nan, np.nan)) for row in table.itertuples()]
     table[["printed units", "printed accuracy"]] = printed
     print(jswarm.to_markdown(table.drop(columns=["reached_e1_low", "reached_e1_high"]), digits=4))
-    for value, better in (("accuracy", "higher"), ("units", "lower"), ("error", "lower")):
+    for value, better in (("accuracy", "higher"), ("units", "lower"), ("error", "lower"), ("steps_to_e1", "lower")):
         show(value, jswarm.compare(runs, value, better=better, by="method", within="data"))
     pruned = runs[runs["reached_e1"] > 0]
     show("The runs that reached e1", jswarm.summarize(pruned, ["units", "accuracy"]))
