@@ -1,12 +1,12 @@
-"""Models in safetensors files. A file holds arrays and JSON, so loading one runs no code."""
+"""A model in a safetensors file. It holds arrays and JSON, so reading one runs no code."""
 
 import dataclasses
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,168 +14,187 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from flax.errors import FlaxError
 
+from jswarm.artifacts.values import NotStored, Tensors, decoded, encoded
 from jswarm.core.files import write_whole
+from jswarm.core.formats import Format
+from jswarm.core.struct import static
 from jswarm.models.mlp import MLP
-from jswarm.models.network import Network, Variables
+from jswarm.models.network import Function, Keywords, Network, Trained, Variables, unpack
 from jswarm.models.pdcnn import PDCNN
-from jswarm.pruning.flow import by_path, path_name
+from jswarm.pruning.flow import by_path, path_name, with_leaves
 from jswarm.pruning.narrowed import Narrowed
 
-VERSION = 1
-_HEADER = "jswarm"
-_BUILT_IN: dict[str, Any] = {"MLP": MLP, "PDCNN": PDCNN}
-_FUNCTIONS = {"jax.nn": jax.nn, "jax.numpy": jnp}
+FORMAT = Format("jswarm-model", 2, "a model file", unnamed="version")
+_BUILT_IN: dict[str, type] = {"MLP": MLP, "PDCNN": PDCNN}
+_MODES = ("train_kwargs", "eval_kwargs")
 
 
-class Loaded(NamedTuple):
-    """What `load` returns: `model.apply(variables, x)` runs it."""
+class Loaded(Trained):
+    """What `load` returns: a `Trained` that also unpacks as `model, variables, metadata`.
 
-    model: Any
-    variables: Variables
-    metadata: Any
-
-
-def save(path: str | os.PathLike[str], model: Any, variables: Variables, metadata: Any = None) -> None:
-    """Writes a model, pruned or not, to one safetensors file. A failure leaves an earlier file as it was.
-
-    Args:
-        path: Where to write, such as "model.safetensors".
-        model: A linen or NNX module, or the `.model` that `prune` returned.
-        variables: All its collections, as nested dicts of arrays.
-        metadata: Anything that JSON can hold; `load` gives it back.
+    Attributes:
+        metadata: What `save` was given.
+        fitted: If an estimator, a `TableModel` or an `ImageModel` was saved, that model with its encoding and labels.
     """
-    model, variables = Network.of(model).model, nn.unbox(variables)
-    if not isinstance(variables, Mapping) or "params" not in variables:
-        raise ValueError("variables must be a dict of all the model's collections, such as {'params': ...}")
-    tree = _names(variables)
-    tensors = {name: np.asarray(leaf, order="C") for name, leaf in by_path(variables).items()}
-    if len(tensors) != len(jax.tree.leaves(variables)):
-        raise ValueError("two variables have the same path once their names are joined by '/'")
-    _check_shapes(model, variables, "the variables")
-    original, cuts = _unwrapped(model)
-    header = {
-        "version": VERSION,
-        "class": getattr(original, "module_class", type(original)).__name__,
-        "built_in": type(original) in _BUILT_IN.values(),
-        "fields": _fields(original),
-        "narrowed": cuts,
-        "tree": tree,
-        "checksum": _checksum(tensors),
-        "metadata": metadata,
-    }
+
+    metadata: Any = static(None)
+    fitted: Any = static(None)
+
+    def predict(self, x: Any) -> Any:
+        """What the saved model's own `predict` gave."""
+        return super().predict(x) if self.fitted is None else self.fitted.predict(x)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.variables, self.metadata))
+
+    def __getitem__(self, place: int | slice) -> Any:
+        return tuple(self)[place]
+
+
+def save(
+    path: str | os.PathLike[str], model: Any, variables: Any = None, metadata: Any = None, fitted: Any = None
+) -> None:
+    """Writes the file. `metadata` and `fitted` are JSON values that `load` gives back."""
+    trained = with_weights(model, variables)
+    network = trained.network
+    collections = network.collections(nn.unbox(trained.variables))
+    tensors = _tensors(collections)
+    _check_shapes(network, collections, "the variables")
+    original = _original(network.model)
+    header = FORMAT.header(
+        built_in=type(original) in _BUILT_IN.values(),
+        fields=_fields(original),
+        narrowed=network.model.describe() if isinstance(network.model, Narrowed) else None,
+        tree=encoded(jax.tree.map_with_path(lambda place, _: path_name(place), collections)),
+        metadata=metadata,
+        fitted=fitted,
+    )
+    for mode in _MODES:
+        header[mode] = {name: encoded(value, tensors) for name, value in getattr(network, mode).items()}
     try:
-        text = json.dumps(header)
+        text = json.dumps(header | {"class": _class_name(original), "checksum": _checksum(tensors)})
     except TypeError as error:
         raise ValueError(f"metadata must be plain JSON values: {error}") from None
-    write_whole(Path(path), safetensors.numpy.save(tensors, {_HEADER: text}))
+    write_whole(Path(path), safetensors.numpy.save(tensors, {"jswarm": text}))
 
 
-def load(path: str | os.PathLike[str], model: Any = None, example: Any = None) -> Loaded:
-    """Reads what `save` wrote, as `(model, variables, metadata)`.
-
-    Args:
-        path: The file.
-        model: Not needed for a built-in model. Otherwise the original, unpruned module; for linen, its class
-            will do if its settings are plain values.
-        example: A batch of inputs, with which every shape is checked against `model`. Without it a linen module
-            is checked by its class name and its whole-number settings, and by Flax on the first call.
-    """
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = json.loads((file.metadata() or {})[_HEADER])
-            if header["version"] != VERSION:
-                raise ValueError(f"{path} has format version {header['version']}; this jswarm reads {VERSION}")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+def load(
+    path: str | os.PathLike[str], model: Any = None, example: Any = None, like: Any = None, **given: Keywords | None
+) -> Loaded:
+    """Reads the file. `given` may hold `train_kwargs` and `eval_kwargs`, which add to the stored ones."""
+    with FORMAT.reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        header = FORMAT.read((file.metadata() or {}).get("jswarm"), path)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(tensors) != header["checksum"]:
             raise ValueError(f"{path} is damaged: its arrays do not match their checksum")
-        variables = jax.tree.map(lambda name: jax.device_put(tensors[name]), header["tree"])
-        shapes = tuple((name, tuple(full), tuple(small)) for name, full, small in header["narrowed"])
-        saved, fields, metadata = header["class"], dict(header["fields"]), header["metadata"]
+        if header["version"] == 1:
+            header |= {"tree": encoded(header["tree"]), "train_kwargs": {}, "eval_kwargs": {}, "fitted": None}
+        saved, fields, metadata, fitted = header["class"], dict(header["fields"]), header["metadata"], header["fitted"]
         model = _BUILT_IN[saved] if model is None and header["built_in"] else model
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not a whole model file written by jswarm.save ({error})") from None
+        collections = _collections(header["tree"], tensors, like, path)
+        training, evaluation = (_values(header[mode], tensors, given.get(mode), f"{mode}=") for mode in _MODES)
     if model is None:
         raise ValueError(f"{path} holds the weights of a {saved}, whose code is yours: pass it as model=")
-    model, _ = _unwrapped(Network.of(_built(model, fields) if isinstance(model, type) else model).model)
+    model = _original(unpack(_built(model, fields) if isinstance(model, type) else model).model)
+    if (saved == "function") != isinstance(model, Function):
+        raise ValueError(f"the file holds a {saved}, not a {_class_name(model)}")
     if example is None and isinstance(model, nn.Module):
         _check_settings(model, saved, fields)
-    model = Narrowed(model, shapes) if shapes else model
-    _check_shapes(model, variables, str(path), example)
-    return Loaded(model, variables, metadata)
+    with FORMAT.reading(path):
+        model = Narrowed.described(model, header["narrowed"], (training, evaluation)) if header["narrowed"] else model
+    network = Network.of(model, training, evaluation)
+    _check_shapes(network, collections, str(path), example)
+    return Loaded(network=network, variables=network.as_given(collections), metadata=metadata, fitted=fitted)
 
 
-def _unwrapped(model: Any) -> tuple[Any, Any]:
-    """The original model, and the shapes that pruning changed."""
-    return (model.model, model.shapes) if isinstance(model, Narrowed) else (model, ())
+def with_weights(model: Any, variables: Any, eval_kwargs: Keywords | None = None) -> Trained:
+    """`unpack`, for a caller that cannot make weights."""
+    trained = unpack(model, variables, eval_kwargs=eval_kwargs)
+    if trained.variables is None:
+        raise ValueError("a bare model has no weights: pass variables=")
+    return trained
 
 
-def _names(tree: Any, path: tuple[Any, ...] = ()) -> Any:
-    """`tree` with each array's name in its place."""
-    if isinstance(tree, Mapping) and all(isinstance(key, str) for key in tree):
-        return {key: _names(part, (*path, jax.tree_util.DictKey(key))) for key, part in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [_names(part, (*path, jax.tree_util.SequenceKey(place))) for place, part in enumerate(tree)]
-    if not isinstance(tree, jax.Array | np.ndarray | np.generic) or tree.dtype.kind in "OSU":
-        raise ValueError(f"variables must be arrays in dicts with text keys, and {path_name(path)} is not")
-    return path_name(path)
+def _original(model: Any) -> Any:
+    return model.model if isinstance(model, Narrowed) else model
 
 
-def _checksum(tensors: Mapping[str, np.ndarray]) -> int:
+def _class_name(model: Any) -> str:
+    return "function" if isinstance(model, Function) else getattr(model, "module_class", type(model)).__name__
+
+
+def _tensors(collections: Variables) -> Tensors:
+    leaves = by_path(collections)
+    if len(leaves) != len(jax.tree.leaves(collections)):
+        raise ValueError("two variables have the same path once their names are joined by '/'")
+    for name, leaf in leaves.items():
+        kind = getattr(leaf, "dtype", type(leaf))
+        if not any(jnp.issubdtype(kind, numbers) for numbers in (jnp.number, jnp.bool_)):
+            raise ValueError(f"variables must be arrays of numbers, and {name} is a {type(leaf).__name__} of {kind}")
+    return {name: np.asarray(leaf, order="C") for name, leaf in leaves.items()}
+
+
+def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(tensor.tobytes(), zlib.crc32(f"{name}{tensor.shape}{tensor.dtype}".encode(), checksum))
     return checksum
 
 
+def _collections(tree: Any, tensors: Tensors, like: Any, path: str | os.PathLike[str]) -> Variables:
+    if like is None:
+        try:
+            return jax.tree.map(lambda name: jax.device_put(tensors[name]), decoded(tree, tensors))
+        except NotStored as kind:
+            raise ValueError(f"{path} holds parameters in a {kind}: pass like=, parameters of that structure") from None
+    stored = {name: tensor for name, tensor in tensors.items() if not name.startswith(":")}
+    like = like if isinstance(like, dict) and by_path(like).keys() & stored.keys() else {"params": like}
+    # Pruning may have put a dict of factors in the place of an array.
+    factors: dict[str, Tensors] = {}
+    for name, tensor in stored.items():
+        whole, _, part = name.rpartition("/")
+        factors.setdefault(whole, {})[part] = tensor
+    collections = with_leaves(like, {name: stored.get(name, factors.get(name)) for name in by_path(like)})
+    if odd := (stored.keys() - by_path(collections).keys()) | (by_path(like).keys() - stored.keys() - factors.keys()):
+        raise ValueError(f"like= has another structure than the parameters in {path}: only one of them has {min(odd)}")
+    return jax.device_put(collections)
+
+
+def _values(stored: Mapping[str, Any], tensors: Tensors, given: Keywords | None, remedy: str) -> dict[str, Any]:
+    values = dict(given or {})
+    for name in [name for name in stored if name not in values]:
+        try:
+            values[name] = decoded(stored[name], tensors)
+        except NotStored:
+            raise ValueError(f"the setting {name!r} could not be stored: pass it in {remedy}") from None
+    return values
+
+
 def _fields(model: Any) -> dict[str, Any]:
     """A linen module's settings. Those left at a default that JSON cannot hold are left out."""
-    if not isinstance(model, nn.Module):
-        return {}
-    fields = [field for field in dataclasses.fields(model) if field.name not in ("parent", "name")]
-    encoded = {field.name: (_encoded(getattr(model, field.name)), field.default) for field in fields}
-    return {
-        name: value
-        for name, (value, default) in encoded.items()
-        if not isinstance(value, dict) or getattr(model, name) is not default
-    }
+    fields = dataclasses.fields(model) if isinstance(model, nn.Module) else ()
+    settings = {}
+    for field in (field for field in fields if field.name not in ("parent", "name")):
+        value = getattr(model, field.name)
+        stored = encoded(tuple(value) if isinstance(value, list) else value)
+        if not isinstance(stored, dict) or value is not field.default:
+            settings[field.name] = stored
+    return settings
 
 
-def _encoded(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if isinstance(value, tuple | list):
-        return list(map(_encoded, value))
-    name = getattr(value, "__name__", "")
-    homes = [home for home, module in _FUNCTIONS.items() if getattr(module, name, None) is value]
-    return {"function": name, "module": homes[0]} if homes else {"opaque": type(value).__name__}
-
-
-def _built(model_class: type, fields: Mapping[str, Any]) -> Any:
-    def decoded(name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(decoded(name, item) for item in value)
-        if not isinstance(value, dict):
-            return value
-        # An activation or a dtype; a file cannot name any other function.
-        found = getattr(_FUNCTIONS.get(value.get("module", "")), value.get("function", ""), None)
-        if not (value.get("module") == "jax.nn" or isinstance(found, jnp.ufunc | type(jnp.tanh) | type(jnp.float32))):
-            found = None
-        if found is None or value["function"].startswith("_"):
-            raise ValueError(f"the setting {name!r} could not be stored: pass a {model_class.__name__}(...) as model=")
-        return found
-
+def _built(model_class: type, fields: Mapping[str, Any]) -> nn.Module:
+    name = model_class.__name__
     if not issubclass(model_class, nn.Module):
-        raise ValueError(f"pass an instance of {model_class.__name__} as model=, not the class")
+        raise ValueError(f"pass an instance of {name} as model=, not the class")
     try:
-        return model_class(**{name: decoded(name, value) for name, value in fields.items()})
-    except TypeError as error:
-        raise ValueError(f"the saved settings do not suit {model_class.__name__}: {error}") from None
+        return model_class(**_values(fields, {}, None, f"model={name}(...)"))
+    except (TypeError, KeyError) as error:
+        raise ValueError(f"the saved settings do not suit {name}: {error}") from None
 
 
-def _check_settings(model: Any, saved: str, fields: Mapping[str, Any]) -> None:
+def _check_settings(model: nn.Module, saved: str, fields: Mapping[str, Any]) -> None:
     advice = "if it is the same network, pass example= to check it by its shapes"
     if type(model).__name__ != saved:
         raise ValueError(f"the file holds a {saved}, not a {type(model).__name__}; {advice}")
@@ -184,28 +203,25 @@ def _check_settings(model: Any, saved: str, fields: Mapping[str, Any]) -> None:
             raise ValueError(f"the file holds a {saved} with {name}={fields[name]}, not {value}; {advice}")
 
 
-def _check_shapes(model: Any, variables: Variables, what: str, example: Any = None) -> None:
+def _check_shapes(network: Network, collections: Variables, what: str, example: Any = None) -> None:
     """Compares the shapes with all that is known of the model's."""
-    found = {name: np.shape(leaf) for name, leaf in by_path(variables).items()}
-    original, cuts = _unwrapped(model)
-    if example is None and type(original) is MLP:
+    model, expected = network.model, {}
+    found = {name: np.shape(leaf) for name, leaf in by_path(collections).items()}
+    if example is None and type(model) is MLP:
         example = jax.ShapeDtypeStruct((1, *found.get("params/Dense_0/kernel", (1,))[:1]), jnp.float32)
-    if example is not None or hasattr(original, "module_class"):
-        fresh = jax.eval_shape(Network.of(original).init, jax.random.key(0), example)
+    if not network.is_function and (example is not None or hasattr(_original(model), "module_class")):
+        fresh = jax.eval_shape(network.init, jax.random.key(0), example)
         # Collections that a module only writes to need not have been kept.
-        fresh = {name: part for name, part in fresh.items() if name in variables or name == "batch_stats"}
-        expected = {name: leaf.shape for name, leaf in by_path(fresh).items()}
-    elif type(original) is PDCNN:
-        widths = dict(
-            zip(("C1", "C3", "C5", "F6", "output"), (*original.maps, original.hidden, original.outputs), strict=True)
-        )
-        expected = found | {f"params/{name}/bias": (width,) for name, width in widths.items() if width}
-    else:
-        expected = found | {name: full for name, full, _ in cuts}
-    for name, full, small in cuts:
-        if expected.get(name) != full:
-            raise ValueError(f"{name} was cut from shape {full}, but in this model it is {expected.get(name)}")
-        expected[name] = small
-    for name in sorted(expected.keys() | found.keys()):
-        if expected.get(name) != found.get(name):
-            raise ValueError(f"in {what}, {name} has shape {found.get(name)}, and the model needs {expected.get(name)}")
+        fresh = {name: part for name, part in fresh.items() if name in collections or name == "batch_stats"}
+        expected = dict.fromkeys(found) | {name: leaf.shape for name, leaf in by_path(fresh).items()}
+    elif type(model) is PDCNN:
+        widths = zip(("C1", "C3", "C5", "F6", "output"), (*model.maps, model.hidden, model.outputs), strict=True)
+        expected = {f"params/{name}/bias": (width,) for name, width in widths if width}
+    for name, shape in sorted(expected.items()):
+        if found.get(name) != shape:
+            raise ValueError(f"in {what}, {name} has shape {found.get(name)}, and the model needs {shape}")
+    if example is not None:
+        try:
+            jax.eval_shape(network.predict, collections, example)
+        except (TypeError, KeyError, FlaxError) as error:
+            raise ValueError(f"the model cannot run the example with {what}: {error}") from error

@@ -8,9 +8,9 @@ import jax
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jswarm.models.network import TRAINING_SWITCHES, Variables
+from jswarm.models.switches import TRAINING_SWITCHES
 
-type Path = tuple[str, ...]
+type Collections = dict[str, Any]
 
 
 class NNXModel:
@@ -26,12 +26,12 @@ class NNXModel:
         self._accepted = frozenset(inspect.signature(module).parameters)  # type: ignore[arg-type]
         self.module_class = type(module)
 
-    def variables(self, state: nnx.State | None = None) -> Variables:
+    def variables(self, state: nnx.State | None = None) -> Collections:
         """The module's own weights, with those of `state` in their place if it is given."""
         entries = {**self._state, **({} if state is None else dict(nnx.to_flat_state(state)))}
         return unflatten_dict({name: _array(entries[path]) for path, name in self._names().items()})
 
-    def module(self, variables: Variables) -> Any:
+    def module(self, variables: Collections) -> Any:
         """A new NNX module that holds `variables`."""
         given, entries = flatten_dict(dict(variables)), dict(self._state)
         for path, name in self._names().items():
@@ -41,13 +41,13 @@ class NNXModel:
             entries[path] = entry.replace(given[name]) if isinstance(entry, nnx.Variable) else given[name]
         return nnx.merge(self._graph, nnx.from_flat_state(entries), copy=True)
 
-    def init(self, rngs: Any, *args: Any, **kwargs: Any) -> Variables:
+    def init(self, rngs: Any, *args: Any, **kwargs: Any) -> Collections:
         """The module's own weights: an NNX module draws them when it is built."""
         return self.variables()
 
     def apply(
         self,
-        variables: Variables,
+        variables: Collections,
         *args: Any,
         train: bool = False,
         rngs: Mapping[str, jax.Array] | None = None,
@@ -72,7 +72,7 @@ class NNXModel:
         names = after if mutable is True else [mutable] if isinstance(mutable, str) else mutable
         return outputs, {name: after[name] for name in names if name in after}
 
-    def __call__(self, variables: Variables, *args: Any, train: bool = False, **kwargs: Any) -> Any:
+    def __call__(self, variables: Collections, *args: Any, train: bool = False, **kwargs: Any) -> Any:
         return self.apply(variables, *args, train=train, **kwargs)
 
     def __eq__(self, other: object) -> bool:
@@ -88,7 +88,7 @@ class NNXModel:
         # A compiled `init` holds the weights as constants, so snapshots of different weights must differ.
         return tuple(map(id, jax.tree.leaves(list(self._state.values()))))
 
-    def _names(self) -> dict[Any, Path]:
+    def _names(self) -> dict[Any, tuple[str, ...]]:
         def collection(entry: Any) -> str:
             kinds = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
             return next((name for name, kind in kinds.items() if isinstance(entry, kind)), "state")

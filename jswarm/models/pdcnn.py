@@ -21,7 +21,7 @@ NORM_EPSILON = 1e-5
 _NOISE = nn.initializers.lecun_normal()
 
 
-class Stage(NamedTuple):
+class Windows(NamedTuple):
     """One convolution's kernel and the pooling window after it, as (height, width)."""
 
     kernel: tuple[int, int]
@@ -91,10 +91,10 @@ class PDCNN(nn.Module):
         maps = tuple(widths.get(name, maps) for name, maps in zip(("C1", "C3", "C5"), self.maps, strict=True))
         return self.clone(maps=maps, hidden=widths.get("F6", self.hidden))
 
-    def stages(self, height: int, width: int) -> list[Stage]:
+    def stages(self, height: int, width: int) -> list[Windows]:
         """The kernels and pooling windows of C1, C3 and C5 for images of this size."""
         rows, columns = _fit_axis(height, self.kernels), _fit_axis(width, self.kernels)
-        return [Stage(*zip(row, column, strict=True)) for row, column in zip(rows, columns, strict=True)]
+        return [Windows(*zip(row, column, strict=True)) for row, column in zip(rows, columns, strict=True)]
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:

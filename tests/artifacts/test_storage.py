@@ -1,6 +1,4 @@
-import json
-import subprocess
-import sys
+from collections import namedtuple
 from pathlib import Path
 
 import flax.linen as nn
@@ -11,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import jswarm
+from jswarm.models.network import unpack
 from jswarm.pruning.shrink import shrink
 from tests.pruning.zoo import filled, rows
 
@@ -42,21 +41,67 @@ def test_a_built_in_model_comes_back_whole(path):
     assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and np.array_equal(a, b), variables, loaded))
 
 
-def test_a_pruned_model_runs_in_a_new_process_given_its_class(path):
+def test_a_pruned_model_comes_back_given_its_class(path):
     small = shrink(Mine(6, nn.tanh), filled(Mine(6), X), (np.arange(6) % 2 == 0,), X)
-    jswarm.save(path, small.model, small.variables)
-    code = (
-        "import sys, jax, jswarm; from tests.app.test_storage import Mine, X;"
-        "model, variables, _ = jswarm.load(sys.argv[1], Mine); print(jax.jit(model.apply)(variables, X).tolist())"
+    jswarm.save(path, small)
+    expected = Mine(3, nn.tanh).apply(small.variables, X)
+    np.testing.assert_allclose(jax.jit(jswarm.load(path, Mine).predict)(X), expected, atol=1e-6)
+
+
+def scaled(params, x, *, by, shift, after=lambda y: y):
+    (weight, bias), (extra,) = params[0], params[1]
+    return after(by * (x @ weight + bias) + shift["all"][0] + extra)
+
+
+def test_a_function_keeps_its_tree_and_its_arguments(path):
+    params = {0: (np.ones((3, 1), np.float32), np.float32(2)), 1: [0.5], 2: None}
+    arguments = {"by": np.float32([3]), "shift": {"all": (1, jax.random.key(7))}}
+    jswarm.save(path, unpack(scaled, params, {"by": 0.0}, arguments))
+    loaded = jswarm.load(path, scaled)
+    assert jax.tree.structure(loaded[1]) == jax.tree.structure(params)
+    np.testing.assert_allclose(loaded.predict(X), 3 * (X.sum(axis=1, keepdims=True) + 2) + 1.5, rtol=1e-6)
+    assert (loaded.network.train_kwargs, loaded.network.eval_kwargs["shift"]["all"][1]) == (
+        {"by": 0},
+        jax.random.key(7),
     )
-    printed = subprocess.run([sys.executable, "-c", code, path], cwd=ROOT, capture_output=True, check=True).stdout
-    np.testing.assert_allclose(json.loads(printed), Mine(3, nn.tanh).apply(small.variables, X), atol=1e-6)
+    with pytest.raises(ValueError, match="holds a function, not a Mine"):
+        jswarm.load(path, Mine())
+    with pytest.raises(ValueError, match="cannot run the example"):
+        jswarm.load(path, scaled, example=X[:, :2])
+
+    jswarm.save(path, unpack(loaded, eval_kwargs={"after": lambda y: -y}))
+    with pytest.raises(ValueError, match="'after' could not be stored: pass it in eval_kwargs="):
+        jswarm.load(path, scaled)
+    np.testing.assert_allclose(
+        jswarm.load(path, scaled, eval_kwargs={"after": jnp.negative}).predict(X), -loaded.predict(X)
+    )
+
+
+def test_parameters_in_classes_of_the_users_own_need_a_likeness(path):
+    line = namedtuple("Line", "slope offset")
+    jswarm.save(path, function := lambda own, x: own.slope * x + own.offset, line(2.0, 1.0))
+    assert jswarm.load(path, function, like=line(0, 0)).predict(3.0) == 7
+    for like, message in [
+        (None, "in a Line: pass like="),
+        (line(0, None), "params/offset"),
+        (line(0, (0, 0)), "offset"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jswarm.load(path, function, like=like)
+    with pytest.raises(ValueError, match="params/slope is a function"):
+        jswarm.save(path, function, line(function, 1.0))
 
 
 def test_version_1_opens():
     model, variables, metadata = jswarm.load(ROOT / "tests/formats/model-1.safetensors", Mine)
     assert metadata == {"note": "relu(x0) + 2 relu(x2) + 0.5"}
     assert jax.jit(model.apply)(variables, np.array([[1.0, 9.0, 3.0]])).item() == 7.5
+
+
+def test_version_2_opens():
+    loaded = jswarm.load(ROOT / "tests/formats/model-2.safetensors", lambda w, x, by: by * nn.relu(x @ w[0]) @ w[1])
+    assert loaded.metadata == {"note": "3 (relu(x0) + 2 relu(x2))"}
+    assert jax.jit(loaded.predict)(np.array([[1.0, 9.0, 3.0]])).item() == 21
 
 
 @pytest.mark.parametrize(
@@ -94,11 +139,11 @@ def test_a_failed_save_keeps_the_earlier_file(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-5], "not a whole model file"),
-        (lambda data: b"", "not a whole model file"),
-        (lambda data: safetensors.numpy.save({"a": X}), "not a whole model file"),
+        (lambda data: data[:-5], "not a model file"),
+        (lambda data: b"", "not a model file"),
+        (lambda data: safetensors.numpy.save({"a": X}), "not a model file"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "format version 2"),
+        (lambda data: data.replace(b'version\\": 2', b'version\\": 3'), "format version 3"),
         (lambda data: data.replace(b"[5]", b"[6]").replace(b'"shape":[6]', b'"shape":[5]'), "the model needs"),
         (lambda data: data.replace(b"tanh", b"load"), "could not be stored"),
     ],
