@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jswarm.artifacts.shipment import Shipment
+from jswarm.artifacts.interface import table_scaling, table_types
+from jswarm.artifacts.table_model import TableModel
+from jswarm.data.tables.encoding import FARTHEST
 from jswarm.models.mlp import MLP
+from jswarm.models.network import Trained
 
 _CLASSIFIER = """\
 /* Returns an index into ${name}_labels. Fills probabilities, unless that is a null pointer. */
@@ -30,10 +33,19 @@ int ${name}_predict(const $real inputs[${NAME}_INPUTS], float *probabilities) {
 }"""
 _REGRESSOR = """\
 /* Fills outputs, in the target's own units. */
-void ${name}_predict(const $real inputs[${NAME}_INPUTS], float outputs[${NAME}_OUTPUTS]) {
+void ${name}_predict(const $real inputs[${NAME}_INPUTS], $result outputs[${NAME}_OUTPUTS]) {
+    float found[${NAME}_OUTPUTS];
     int i;
-    ${name}_forward(inputs, outputs);
-    for (i = 0; i < ${NAME}_OUTPUTS; i++) outputs[i] = outputs[i] * $output_scale + $output_mean;
+    ${name}_forward(inputs, found);
+    for (i = 0; i < ${NAME}_OUTPUTS; i++) outputs[i] = found[i] * $output_scale + $output_mean;
+}"""
+_SCALED = """\
+/* Input i as the network sees it. Only NaN differs from itself. */
+static float ${name}_scaled($real x, int i) {
+    if (x != x) return 0;
+    x = x < ${name}_low[i] ? ${name}_low[i] : x > ${name}_high[i] ? ${name}_high[i] : x;
+    x = (x - ${name}_mean[i]) / ${name}_scale[i];
+    return (float)(x < -$farthest ? -$farthest : x > $farthest ? $farthest : x);
 }"""
 _DENSE = """\
 static void ${name}_dense(const float *x, int width, const float *weights, const float *biases, float *y, int units) {
@@ -62,6 +74,7 @@ static float ${name}_sigmoid(float x) {
     float tail = ${name}_decay(x < 0 ? -x : x);
     return (x < 0 ? tail : 1) / (1 + tail);
 }"""
+_TYPES = {np.float32: "float", np.float64: "double"}
 _ACTIVATIONS = {
     "relu": "x > 0 ? x : 0",
     "sigmoid": "${name}_sigmoid(x)",
@@ -71,52 +84,52 @@ _ACTIVATIONS = {
 }
 
 
-def to_c(shipment: Shipment, stem: str) -> bytes:
+def to_c(trained: Trained, table: TableModel | None, stem: str) -> bytes:
     """The source. Every name in it starts with `stem`, so that one program can hold several models."""
-    model = shipment.model
-    if type(model) is not MLP:
-        raise ValueError("C export is for MLPs; export PD-CNN to .onnx, and other models to .stablehlo")
+    model = trained.model
+    if type(model) is not MLP or callable(model.activation):
+        raise ValueError("C export is for MLPs whose activation is given by name; export others to .onnx or .stablehlo")
     name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
     name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-    real = "double" if shipment.dtype == np.float64 else "float"
-    layers = shipment.dense_layers()
-    classifies, squashes = shipment.labels is not None, bool(model.hidden) and model.activation != "relu"
-    words = {"name": name, "NAME": name.upper(), "real": real}
-    words |= {key: _number(getattr(shipment, key), "float") for key in ("output_mean", "output_scale")}
-    functions = [_DENSE, *[_DECAY] * (classifies or squashes), *[_SIGMOID] * squashes]
+    dense = (trained.variables["params"][f"Dense_{index}"] for index in range(len(model.hidden) + 1))
+    layers = [(np.asarray(layer["kernel"]), np.asarray(layer["bias"])) for layer in dense]
+    # A bare network of float64 weights may need all their digits.
+    inner = "double" if table is None and layers[0][0].dtype == np.float64 else "float"
+    real, result = (inner, inner) if table is None else (_TYPES[kind] for kind in table_types(table))
+    labels = None if table is None else table.target.labels
+    squashes = bool(model.hidden) and model.activation != "relu"
+    words = {"name": name, "NAME": name.upper(), "real": real, "result": result, "farthest": _number(FARTHEST, real)}
+    mean, scale = (0, 1) if table is None else (table.target.mean, table.target.scale)
+    words |= {"output_mean": _number(mean, result), "output_scale": _number(scale, result)}
+    functions = [*[_SCALED] * (table is not None), _DENSE, *[_DECAY] * bool(labels or squashes), *[_SIGMOID] * squashes]
     if model.hidden:
-        functions.append(
-            f"static float ${{name}}_activation(float x) {{ return {_ACTIVATIONS[str(model.activation)]}; }}"
-        )
-    functions += [_forward([kernel.shape for kernel, _ in layers], shipment.mean is not None)]
-    functions += [_CLASSIFIER if classifies else _REGRESSOR]
+        functions.append(f"static float ${{name}}_activation(float x) {{ return {_ACTIVATIONS[model.activation]}; }}")
+    functions += [_forward([kernel.shape for kernel, _ in layers], table is not None)]
+    functions += [_CLASSIFIER if labels else _REGRESSOR]
 
     tables = []
-    if shipment.names is not None:
-        tables.append(_table(f"const char *const {name}_input_names", map(_string, shipment.names)))
-        for part in ("mean", "scale"):
-            tables.append(_numbers(f"{name}_{part}", getattr(shipment, part), real))
-    if shipment.labels is not None:
-        tables.append(_table(f"const char *const {name}_labels", map(_string, shipment.labels)))
-        tables.append(_numbers(f"{name}_offsets", np.broadcast_to(shipment.offsets, model.outputs)))
+    if table is not None:
+        tables.append(_table(f"const char *const {name}_input_names", map(_string, table.encoder.names)))
+        tables += [_numbers(f"{name}_{part}", values, real) for part, values in table_scaling(table).items()]
+        if labels:
+            tables.append(_table(f"const char *const {name}_labels", map(_string, labels)))
+            tables.append(_numbers(f"{name}_offsets", np.broadcast_to(table.offsets, model.outputs), "float"))
     for index, (kernel, bias) in enumerate(layers):
-        tables += [_numbers(f"{name}_weights{index}", kernel.T), _numbers(f"{name}_biases{index}", bias)]
+        tables += [_numbers(f"{name}_weights{index}", kernel.T, inner), _numbers(f"{name}_biases{index}", bias, inner)]
 
     head = f"/* A network exported by jswarm. Call {name}_predict, at the end of this file."
-    if shipment.names is not None:
+    if table is not None:
         head += f"\n * Its inputs are in their own units, in the order of {name}_input_names; NaN is a missing value."
         head += '\n * An input named "column=category" is 1 for that category and 0 for any other.'
     sizes = f"#define {name.upper()}_INPUTS {len(layers[0][0])}\n#define {name.upper()}_OUTPUTS {model.outputs}"
-    code = [Template(function).substitute(words) for function in functions]
+    code = [Template(re.sub(r"\bfloat\b", inner, function)).substitute(words) for function in functions]
     return "\n\n".join([f"{head} */", sizes, *tables, *code]).encode("ascii") + b"\n"
 
 
 def _forward(shapes: list[tuple[int, ...]], scales: bool) -> str:
     buffers = ", ".join(f"x{index}[{width}]" for index, (width, _) in enumerate(shapes))
     lines = [f"float {buffers};", "int i;", "for (i = 0; i < ${NAME}_INPUTS; i++)"]
-    # Only NaN differs from itself.
-    scaled = "inputs[i] != inputs[i] ? 0 : (float)((inputs[i] - ${name}_mean[i]) / ${name}_scale[i])"
-    lines.append(f"    x0[i] = {scaled if scales else '(float)inputs[i]'};")
+    lines.append("    x0[i] = ${name}_scaled(inputs[i], i);" if scales else "    x0[i] = inputs[i];")
     for index, (width, units) in enumerate(shapes):
         result = "outputs" if index == len(shapes) - 1 else f"x{index + 1}"
         arrays = f"${{name}}_weights{index}, ${{name}}_biases{index}"
@@ -127,7 +140,7 @@ def _forward(shapes: list[tuple[int, ...]], scales: bool) -> str:
     return f"static void ${{name}}_forward(const $real *inputs, float *outputs) {{\n{body}\n}}"
 
 
-def _numbers(name: str, values: Any, real: str = "float") -> str:
+def _numbers(name: str, values: Any, real: str) -> str:
     numbers = [_number(value, real) for value in np.ravel(values)]
     rows = (", ".join(numbers[start : start + 6]) for start in range(0, len(numbers), 6))
     return _table(f"static const {real} {name}", rows)
@@ -138,6 +151,8 @@ def _table(declaration: str, rows: Iterable[str]) -> str:
 
 
 def _number(value: Any, real: str) -> str:
+    if not np.isfinite(value):
+        raise ValueError(f"the model holds the number {value}, which C cannot write without a header")
     if real == "double":
         return np.format_float_scientific(np.float64(value), trim="0")
     return np.format_float_scientific(np.float32(value), trim="0") + "f"

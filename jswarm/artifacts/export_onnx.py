@@ -1,129 +1,137 @@
-"""ONNX graphs of `MLP` and `PDCNN`."""
+"""Any model as ONNX. jax2onnx converts its trace, so the model's own code and library do not matter."""
 
+import functools
+import importlib.util
 import json
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jswarm.artifacts.shipment import Shipment
-from jswarm.models.mlp import MLP
-from jswarm.models.pdcnn import NORM_EPSILON, PDCNN
+from jswarm.artifacts.interface import Interface, Runner, named
+from jswarm.core.jaxprs import bind, interpret, trace
 
 # Runtimes lag behind the onnx package, and reject its newest versions.
-_IR_VERSION, _OPSET = 8, 17
+_OPSET = 17
+_LARGEST = 2**31 - 2**24
+_TYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type")
 
 
-class _Graph:
-    """Nodes in order. An input is the name of an earlier result, or an array, which becomes a constant."""
-
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def add(self, operation: str, *inputs: Any, name: str | None = None, **attributes: Any) -> str:
-        name = name or f"{operation}_{len(self.nodes)}"
-        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        self.nodes.append(helper.make_node(operation, names, [name], **attributes))
-        return name
-
-    def activate(self, activation: Any, x: str) -> str:
-        if activation == "silu":
-            return self.add("Mul", x, self.add("Sigmoid", x))
-        if activation == "gelu":
-            # Flax's tanh form, written with 0.5 (1 + tanh(u)) = sigmoid(2 u).
-            cubic = self.add("Add", self.add("Mul", self.add("Mul", x, x), np.float32(0.044715)), np.float32(1))
-            inner = self.add("Mul", self.add("Mul", x, cubic), np.float32(np.sqrt(8 / np.pi)))
-            return self.add("Mul", x, self.add("Sigmoid", inner))
-        return self.add(activation.capitalize(), x)
-
-    def _constant(self, value: Any) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(value), f"constant_{len(self.constants)}"))
-        return self.constants[-1].name
+def require_onnx(variables: Any) -> None:
+    """Refuses, before any work, what no conversion could mend."""
+    if importlib.util.find_spec("jax2onnx") is None:
+        raise ValueError("ONNX export needs the package jax2onnx: install jswarm's `onnx` extra")
+    if (size := sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(variables))) > _LARGEST:
+        raise ValueError(f"an ONNX file holds 2 GiB at most, and the weights take {size:,} bytes: export to .stablehlo")
 
 
-def to_onnx(shipment: Shipment) -> bytes:
-    """A graph from `inputs` to `prediction`, and for a classifier `probabilities`, for any number of rows."""
-    if type(shipment.model) not in (MLP, PDCNN):
-        raise ValueError("ONNX export is for MLP and PDCNN; export other models to .stablehlo")
-    graph = _Graph()
-    x = "inputs"
-    if shipment.mean is not None:
-        x = graph.add("Sub", x, shipment.mean.astype(shipment.dtype))
-        x = graph.add("Div", x, shipment.scale.astype(shipment.dtype))
-    x = graph.add("Cast", x, to=onnx.TensorProto.FLOAT)
-    if shipment.mean is not None:
-        x = graph.add("Where", graph.add("IsNaN", x), np.float32(0), x)
-    x = _mlp(graph, x, shipment) if isinstance(shipment.model, MLP) else _pdcnn(graph, x, shipment)
-    outputs = _decide(graph, x, shipment)
-    inputs = [_port("inputs", shipment.dtype, *shipment.shape)]
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "jswarm", inputs, outputs, graph.constants),
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        producer_name="jswarm",
-        producer_version=version("jswarm"),
-    )
-    described = {"inputs": shipment.names, "labels": shipment.labels}
+def to_onnx(function: Callable[[Any], Any], shapes: Any, interface: Interface) -> tuple[bytes, Runner]:
+    """The file, and a way to run it in ONNX Runtime."""
+    import onnxruntime
+
+    program, result = trace(function, shapes)
+    inputs, outputs = named(shapes, "inputs"), list(named(result, "prediction"))
+    # ONNX has one set of names for inputs and outputs.
+    model = _converted(_simplified(program), inputs, [f"{name}_output" if name in inputs else name for name in outputs])
+    _describe(model, interface)
+    content, options = model.SerializeToString(), onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+    def run(x: Any) -> dict[str, np.ndarray]:
+        found = dict(zip(outputs, session.run(None, named(x, "inputs")), strict=True))
+        if interface.labels is not None:
+            found["class"] = (found["class"][:, None] == _labels(interface)).argmax(axis=1)
+        return found
+
+    return content, run
+
+
+def _converted(program: core.ClosedJaxpr, inputs: dict[str, Any], outputs: list[str]) -> Any:
+    # jax2onnx puts back all that it patches in JAX, except this.
+    with mock.patch.object(jnp, "cumsum", jnp.cumsum):
+        import jax2onnx
+
+        return jax2onnx.to_onnx(
+            lambda *arrays: interpret(program, arrays),
+            list(inputs.values()),
+            model_name="jswarm",
+            opset=_OPSET,
+            input_names=list(inputs),
+            output_names=outputs,
+        )
+
+
+def _simplified(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The same program, without what it never uses, such as random keys, and without steps that convert badly."""
+    flat, _ = trace(lambda *arrays: interpret(program, arrays, _simple_step), *program.in_avals)
+    live, _ = dce_jaxpr(flat.jaxpr, [True] * len(flat.out_avals), instantiate=True)
+    return core.ClosedJaxpr(live, flat.consts)
+
+
+def _simple_step(equation: core.JaxprEqn, *inputs: Any) -> Sequence[Any]:
+    params, changes = equation.params, {}
+    if list(core.jaxprs_in_params(params)):
+        inputs = tuple(map(_as_traced, inputs, equation.invars))
+    else:
+        # ONNX Runtime has no arithmetic in bfloat16.
+        inputs = tuple(jnp.float32(array) if jax.typeof(array).dtype == jnp.bfloat16 else array for array in inputs)
+        changes = {name: np.dtype("float32") for name in _TYPE_PARAMETERS if params.get(name) == jnp.bfloat16}
+    match equation.primitive.name:
+        case "custom_jvp_call" | "custom_vjp_call":
+            return interpret(params["call_jaxpr"], inputs, _simple_step)
+        case "pad" if all(low >= 0 and high >= 0 and not inner for low, high, inner in params["padding_config"]):
+            return [_padded(inputs[0], inputs[1], params["padding_config"])]
+        case "reduce_window_max" if {*params["base_dilation"], *params["window_dilation"]} == {1}:
+            return [_pooled(inputs[0], params["window_dimensions"], params["window_strides"], params["padding"])]
+    return bind(equation, *inputs, **changes)
+
+
+def _as_traced(array: Any, variable: Any) -> Any:
+    return jnp.asarray(array, jnp.bfloat16) if variable.aval.dtype == jnp.bfloat16 else array
+
+
+def _padded(x: jax.Array, value: Any, padding: Sequence[Sequence[int]]) -> jax.Array:
+    """The converter's own padding needs to know the number of rows."""
+    for axis, (low, high, *_) in enumerate(padding):
+        before, after = (
+            jnp.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), value, x.dtype) for size in (low, high)
+        )
+        x = jnp.concatenate([part for part in (before, x, after) if part.shape[axis] != 0], axis)
+    return x
+
+
+def _pooled(x: jax.Array, windows: Sequence[int], strides: Sequence[int], padding: Any) -> jax.Array:
+    """The converter pools over the rows and the channels too, which ONNX Runtime refuses."""
+    x = _padded(x, -np.inf, padding)
+    for axis, (window, stride) in enumerate(zip(windows, strides, strict=True)):
+        if window * stride > 1:
+            span = x.shape[axis] - window + 1
+            taps = (jax.lax.slice_in_dim(x, start, start + span, stride, axis) for start in range(window))
+            x = functools.reduce(jax.lax.max, taps)
+    return x
+
+
+def _labels(interface: Interface) -> np.ndarray:
+    labels = np.array(interface.labels)
+    return labels if labels.dtype.kind in "bif" else np.array([str(label) for label in interface.labels or ()], object)
+
+
+def _describe(model: Any, interface: Interface) -> None:
+    """Adds the names of the columns and the labels. A classifier then gives a label in place of its number."""
+    from onnx import helper, numpy_helper
+
+    model.producer_name, model.producer_version = "jswarm", version("jswarm")
+    described = {"inputs": interface.names, "labels": interface.labels}
     helper.set_model_props(model, {name: json.dumps(value, default=str) for name, value in described.items() if value})
-    onnx.checker.check_model(model)
-    return model.SerializeToString()
-
-
-def _port(name: str, dtype: Any, *shape: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["batch", *shape])
-
-
-def _decide(graph: _Graph, x: str, shipment: Shipment) -> list[onnx.ValueInfoProto]:
-    count = shipment.model.outputs
-    if shipment.labels is None:
-        scaled = graph.add("Mul", x, np.float32(shipment.output_scale))
-        return [_port(graph.add("Add", scaled, np.float32(shipment.output_mean), name="prediction"), np.float32, count)]
-    labels = np.array(shipment.labels)
-    if labels.dtype.kind not in "bif":
-        labels = np.array([str(label) for label in shipment.labels], object)
-    best = graph.add("ArgMax", graph.add("Add", x, np.float32(shipment.offsets)), axis=1, keepdims=0)
-    return [
-        _port(graph.add("Gather", labels, best, name="prediction"), labels.dtype),
-        _port(graph.add("Softmax", x, name="probabilities"), np.float32, count),
-    ]
-
-
-def _mlp(graph: _Graph, x: str, shipment: Shipment) -> str:
-    *hidden, last = shipment.dense_layers()
-    x = graph.add("Flatten", x)
-    for layer in hidden:
-        x = graph.activate(shipment.model.activation, graph.add("Gemm", x, *layer))
-    return graph.add("Gemm", x, *last)
-
-
-def _pdcnn(graph: _Graph, x: str, shipment: Shipment) -> str:
-    model, params = shipment.model, shipment.variables["params"]
-    if np.issubdtype(shipment.dtype, np.integer):
-        x = graph.add("Div", x, np.float32(255))
-    height, width, channels = (*shipment.shape, 1)[:3]
-    # ONNX puts channels first, and Flax last.
-    x = graph.add("Transpose", graph.add("Reshape", x, [-1, height, width, channels]), perm=[0, 3, 1, 2])
-    for layer, pool, stage in zip(("C1", "C3", "C5"), ("S2", "S4", None), model.stages(height, width), strict=True):
-        window = {"kernel_shape": stage.window, "strides": stage.window}
-        x = graph.add("Conv", x, np.transpose(params[layer]["kernel"], (3, 2, 0, 1)), params[layer]["bias"])
-        if pool and model.pooling == "max":
-            x = graph.add("MaxPool", x, **window)
-        if model.normalize:
-            norm = {**params[f"{layer}_norm"], **shipment.variables["batch_stats"][f"{layer}_norm"]}
-            moments = (norm[name] for name in ("scale", "bias", "mean", "var"))
-            x = graph.add("BatchNormalization", x, *moments, epsilon=NORM_EPSILON)
-        if pool:
-            x = graph.activate(model.activation, x)
-            x = graph.add("AveragePool", x, **window) if model.pooling == "mean" else x
-            scale, bias = (np.reshape(params[pool][name], (-1, 1, 1)) for name in ("scale", "bias"))
-            x = graph.activate(model.activation, graph.add("Add", graph.add("Mul", x, scale), bias))
-    drive = graph.add("Flatten", graph.add("Transpose", x, perm=[0, 2, 3, 1]))
-    if model.hidden:
-        drive = graph.add("Gemm", graph.activate(model.activation, drive), params["F6"]["kernel"], params["F6"]["bias"])
-    x = graph.activate(model.activation, drive)
-    if model.dropout == "adaptive":
-        x = graph.add("Mul", x, graph.add("Sigmoid", drive))
-    return graph.add("Gemm", x, params["output"]["kernel"], params["output"]["bias"])
+    if interface.labels is not None:
+        labels = numpy_helper.from_array(_labels(interface), "labels")
+        model.graph.initializer.append(labels)
+        model.graph.node.append(helper.make_node("Gather", ["labels", "class"], ["prediction"]))
+        model.graph.output[0].CopyFrom(helper.make_tensor_value_info("prediction", labels.data_type, ["batch"]))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jswarm.cli.terminal import printable
+from jswarm.core.text import listing, printable
 
 
 def export(
@@ -17,7 +17,6 @@ def export(
     import numpy as np
 
     import jswarm
-    from jswarm.data.encoding import listing
 
     written = jswarm.export(run, file, replace=replace)
     inputs = f"{' x '.join(map(str, written.shape))} {np.dtype(written.dtype)}"
