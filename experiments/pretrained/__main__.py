@@ -1,0 +1,112 @@
+"""Prunes four pretrained models with no retraining: `python -m experiments.pretrained [NAME... | depth | rows]`.
+
+Times are CPU seconds of the whole process, with compilation unless they say otherwise. Finished runs are kept.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnxruntime
+
+import jswarm
+from experiments import cache
+from experiments.pretrained import setting
+from experiments.pretrained.cases import case, continuation
+
+SOURCES = ["jswarm/pruning", *(f"experiments/pretrained/{name}.py" for name in ("setting", "networks", "cases"))]
+PROMPT = "The three primary colours are"
+
+
+def kept(label, measure, sources=SOURCES):
+    if not (path := cache.folder("pretrained", *sources) / f"{label}.json").exists():
+        path.write_text(json.dumps(measure()))
+    print(label, {name: value for name, value in json.loads(path.read_text()).items() if name != "scores"}, flush=True)
+    return json.loads(path.read_text())
+
+
+def cpu_seconds(call, repeats=1):
+    times = []
+    for _ in range(repeats):
+        started = time.process_time()
+        result = jax.block_until_ready(call())
+        times.append(time.process_time() - started)
+    return result, min(times)
+
+
+def pass_seconds(task, model, variables):
+    """One compiled forward pass over `x`, from the quickest of three calls on one batch."""
+    batches, apply = task.batches(task.x), jax.jit(model.apply)
+    return cpu_seconds(lambda: apply(variables, batches[0]), 4)[1] * len(batches)
+
+
+def measured(task, model, variables):
+    """The score on every test row, the files' sizes, and one thread of ONNX Runtime on a batch."""
+    scores, batch = task.row_scores(model, variables), task.batches(task.test_x)[0]
+    row = {"score": float(scores.mean()), "scores": scores.tolist(), "pass": pass_seconds(task, model, variables)}
+    with tempfile.TemporaryDirectory() as folder:
+        saved, exported = Path(folder) / "model.safetensors", Path(folder) / "model.onnx"
+        jswarm.save(saved, model, variables)
+        jswarm.export(model, exported, variables=variables, example=batch)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(exported, options)
+        inputs = batch if isinstance(batch, dict) else {"inputs": batch}
+        (outputs,), seconds = cpu_seconds(lambda: session.run(None, inputs), 4)
+        row |= {"onnx_ms_a_row": 1000 * seconds / len(outputs)}
+        row |= {"saved_mb": saved.stat().st_size / 1e6, "onnx_mb": exported.stat().st_size / 1e6}
+    return row | ({"text": continuation(model, variables, PROMPT)} if task.name == "smollm" else {})
+
+
+def prune(task, share, **options):
+    if task.name != "smollm":
+        return jswarm.prune(task.model, task.variables, task.x, multiply_adds=share, **options)
+    parts = (task.variables["params"], task.variables["params"]["layers"])
+    whole, blocks = (sum(leaf.size for leaf in jax.tree.leaves(part)) for part in parts)
+    return jswarm.prune(task.model, task.variables, task.x, parameters=1 - (1 - share) * blocks / whole, **options)
+
+
+def pruned(task, whole, share, **options):
+    small, seconds = cpu_seconds(lambda: prune(task, share, **options))
+    print(small.report, flush=True)
+    counts = {name: getattr(small.report, name) for name in ("multiply_adds", "parameters")}
+    row = {name: after / before for name, (before, after) in counts.items()}
+    row |= {"seconds": seconds, "passes": seconds / whole["pass"]} | measured(task, small.model, small.variables)
+    # Resampling the test rows, the same ones for both models.
+    before, after = np.array(whole["scores"], float), np.array(row["scores"], float)
+    draws = np.random.default_rng(0).integers(0, len(before), (2000, len(before)))
+    compare = np.subtract if task.name == "smollm" else np.divide
+    interval = np.quantile(compare(after[draws].mean(axis=1), before[draws].mean(axis=1)), [0.025, 0.975])
+    return row | {"against_whole": compare(after.mean(), before.mean()), "interval": interval.tolist()}
+
+
+def run(name):
+    task = case(name)
+    whole = kept(name, lambda: measured(task, task.model, task.variables), SOURCES[1:])
+    runs = [(share, name == "resnet") for share in setting.BUDGETS[name]] + [(0.5, False)] * (name == "resnet")
+    for share, low_rank in runs:
+        label = f"{name}-{share}" + "-low-rank" * low_rank
+        kept(label, lambda share=share, low_rank=low_rank: pruned(task, whole, share, low_rank=low_rank))
+
+
+def depth():
+    """The time for DeiT's first six blocks, and for all twelve."""
+    prune(case("deit", rows=100, depth=1), 0.75)  # JAX's own start is paid once.
+    tasks = {blocks: case("deit", rows=100, depth=blocks) for blocks in (6, 12)}
+    times = {}
+    for blocks, task in tasks.items():
+        jax.clear_caches()
+        times[f"{blocks} blocks"] = cpu_seconds(lambda task=task: prune(task, 0.75))[1]
+    return times | {"ratio": times["12 blocks"] / times["6 blocks"]}
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*setting.REPOSITORIES, "depth"]:
+        if name == "rows":
+            list(map(setting.rows, setting.REPOSITORIES))
+        else:
+            kept("depth", depth) if name == "depth" else run(name)
