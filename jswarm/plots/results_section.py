@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -18,6 +19,8 @@ from jswarm.sweeps.tables import escape_latex, to_latex, to_markdown
 
 _SECTIONS = ("dimensions", "evaluations")
 _ERT_TARGET = 0.1
+# More would have to be shrunk past reading to fit a page.
+_MOST_COLUMNS = 6
 _DOCUMENT = r"""\documentclass[a4paper]{article}
 \usepackage[margin=2cm]{geometry}
 \usepackage{booktabs,graphicx}
@@ -88,16 +91,17 @@ def _exhibits(runs: pd.DataFrame, by: list[str], baseline: Any) -> list[tuple[st
         r"by Wilcoxon's signed-rank test at 5\% with Holm's correction in each row"
     )
     times = {name: running_time(own, _ERT_TARGET, by="function") for name, own in methods.items()}
-    exhibits = [
-        (
-            "errors",
-            errors,
-            "The final error: median and quartiles, the best in bold" + marks * (baseline is not None),
-        ),
+    caption = "The final error: median and quartiles, with the best of all methods in bold" + marks * (
+        baseline is not None
+    )
+    parts = np.array_split(errors.columns, -(-len(errors.columns) // _MOST_COLUMNS))
+    exhibits = [(f"errors{'-continued' * place}", errors[names], caption) for place, names in enumerate(parts)]
+    expected = pd.DataFrame({name or "evaluations": time.set_index("function")["ert"] for name, time in times.items()})
+    exhibits += [
         (
             "running-times",
-            pd.DataFrame({name or "evaluations": time.set_index("function")["ert"] for name, time in times.items()}),
-            f"The expected evaluations to an error of {_ERT_TARGET}; $\\infty$ where no run got there",
+            expected,
+            rf"The expected evaluations to an error of {_ERT_TARGET}; $\infty$ if never reached",
         ),
         ("targets", plot_targets(runs, by=by), "The share of 51 targets, from $10^2$ to $10^{-8}$, that were reached"),
     ]
