@@ -20,18 +20,18 @@ _NAMES = (
 )
 LABELS = {number: f"f{number} {name}" for number, name in enumerate(_NAMES.split(", "), start=1)}
 
-type Loss = Callable[[jax.Array], jax.Array]
+type Landscape = Callable[[jax.Array], jax.Array]
 
 
-def bbob(function: int | jax.Array, dimensions: int, key: jax.Array) -> tuple[Loss, tuple[float, float]]:
+def bbob(function: int | jax.Array, dimensions: int, key: jax.Array) -> tuple[Landscape, tuple[float, float]]:
     """A new instance of BBOB's function 1 to 24, as its error above the optimum, and its bounds.
 
     The number may be traced, so that one compilation serves all 24. It needs `pip install jswarm[bbob]`.
 
     Example:
-        >>> error, bounds = jswarm.bbob(1, 2, key)
-        >>> bounds
-        (-5.0, 5.0)
+        >>> def run(key, function):
+        ...     error, bounds = jswarm.bbob(function, 10, key)
+        ...     return jswarm.minimize(error, jnp.zeros(10), key, bounds=bounds, evaluations=10_000).loss
     """
     try:
         from bbobax import bbob_suite
@@ -54,7 +54,7 @@ def bbob(function: int | jax.Array, dimensions: int, key: jax.Array) -> tuple[Lo
     return lambda x: jax.lax.switch(function - 1, branches, x), (-5.0, 5.0)
 
 
-def _prepared(losses: list[Callable[..., jax.Array]], x: jax.Array) -> list[Loss]:
+def _prepared(losses: list[Callable[..., jax.Array]], x: jax.Array) -> list[Landscape]:
     """The same losses, with all that does not depend on their argument computed now, and only once.
 
     bbobax draws Gallagher's 101 peaks at each call, and XLA moves nothing out of a branch in a loop.
@@ -63,7 +63,7 @@ def _prepared(losses: list[Callable[..., jax.Array]], x: jax.Array) -> list[Loss
     return [_prepare(trace(loss, x)[0], seen) for loss in losses]
 
 
-def _prepare(jaxpr: core.ClosedJaxpr, seen: dict[tuple, tuple]) -> Loss:
+def _prepare(jaxpr: core.ClosedJaxpr, seen: dict[tuple, tuple]) -> Landscape:
     body = jaxpr.jaxpr
     known, later = dict(zip(body.constvars, jaxpr.consts, strict=True)), []
 

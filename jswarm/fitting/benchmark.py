@@ -60,7 +60,7 @@ def benchmark(
     Example:
         >>> def bowls(function, dimensions, key):
         ...     return jswarm.shifted(function, key, dimensions), (-5, 5)
-        >>> runs = benchmark({"PSO": jswarm.pso()}, ["sphere"], 2, evaluations=10_000, seeds=2, suite=bowls)
+        >>> runs = jswarm.benchmark({"PSO": jswarm.pso()}, ["sphere"], dimensions=2, seeds=2, suite=bowls)
         >>> runs["targets"].tolist()
         [1.0, 1.0]
     """

@@ -12,7 +12,7 @@ from jswarm.sweeps.ablation import Ablation
 from jswarm.sweeps.comparison import compare, rank
 from jswarm.sweeps.plan import plan_group
 from jswarm.sweeps.settings import expand_grid, group_settings
-from jswarm.sweeps.statistics import WITHOUT, split_table, summarize, varying_columns
+from jswarm.sweeps.statistics import WITHOUT, scalar_values, split_table, summarize, varying_columns
 
 # Beyond this, the pairs are too many to read and the bands too many to tell apart.
 MOST_METHODS = 12
@@ -31,7 +31,11 @@ def tabulate(runs: pd.DataFrame, study: Study) -> dict[str, pd.DataFrame]:
     if study.suite:
         # Its tables by function are among `results_files`.
         return {"summary": summarize(runs, "targets", by=[name for name in within + by if name != "function"])}
-    tables, value, better = {"summary": summarize(runs, by=within + by)}, report.value, report.better
+    summary, names = summarize(runs, by=within + by), scalar_values(runs)
+    summary = summary.drop(
+        columns=[f"{name}_median" for name in names if summary[name].equals(summary[f"{name}_median"])]
+    )
+    tables, value, better = {"summary": summary}, report.value, report.better
     if value is None:
         return tables
     if WITHOUT in by:

@@ -32,7 +32,7 @@ def plot_targets(
     Example:
         >>> import pandas as pd
         >>> runs = pd.DataFrame({"seed": 0, "method": "a", "error_curve": [[5, 0]], "evaluation_curve": [[10, 20]]})
-        >>> plot_targets(runs).savefig("targets.pdf")
+        >>> jswarm.plot_targets(runs).savefig("targets.pdf")
     """
     found = {name: first_hits(runs, targets, curve, x) for name, runs in split_series(table, by).items()}
     last = max(ends.max() for _, ends in found.values())
@@ -52,7 +52,7 @@ def plot_ranks(ranking: pd.DataFrame, *, axes: Axes | None = None) -> Figure:
 
     Example:
         >>> runs = jswarm.sweep(lambda key, shift: jax.random.uniform(key) + shift, 6, {"shift": [1.0, 0.0]})
-        >>> plot_ranks(jswarm.rank(runs, "value", better="lower")).savefig("ranks.svg")
+        >>> jswarm.plot_ranks(jswarm.rank(runs, "value", better="lower")).savefig("ranks.svg")
     """
     require_columns(ranking, ["method", "mean_rank", "critical_difference", "friedman_p"])
     ranking = ranking.sort_values("mean_rank")
@@ -88,7 +88,7 @@ def plot_effects(effects: pd.DataFrame, *, axes: Axes | None = None) -> Figure:
 
     Example:
         >>> ablation = jswarm.ablate(lambda key, part: jax.random.uniform(key) - part, ["part"], seeds=6)
-        >>> plot_effects(ablation.effects("value", better="lower")).savefig("effects.pdf")
+        >>> jswarm.plot_effects(ablation.effects("value", better="lower")).savefig("effects.pdf")
     """
     require_columns(effects, [WITHOUT, "difference", "difference_low", "difference_high", "the_part"])
     figure, axes = open_axes(axes or new_figure(6.4, 1.0 + 0.3 * len(effects)).subplots())

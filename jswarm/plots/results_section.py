@@ -50,7 +50,7 @@ def write_results(runs: pd.DataFrame, folder: str | os.PathLike[str], *, baselin
         >>> import pandas as pd
         >>> curves = {"error_curve": [np.array([5, 0.5])], "evaluation_curve": [np.array([10, 20])]}
         >>> runs = pd.DataFrame({"seed": 0, "method": "a", "function": "f1", "error": 0.5, **curves})
-        >>> write_results(runs, "paper")
+        >>> jswarm.write_results(runs, "paper")
         'results.tex'
     """
     return StudyFolder(folder).publish(results_files(runs, baseline)).get("results.tex", "results.tex")
@@ -85,15 +85,14 @@ def _exhibits(runs: pd.DataFrame, by: list[str], baseline: Any) -> list[tuple[st
     methods = {name_setting(method): own for method, own in split_table(runs, by)}
     baseline = next(iter(methods)) if baseline is None and len(methods) > 1 else baseline
     errors = results_table(runs, "error", better="lower", over="function", by=by, baseline=baseline)
+    against = name_setting(baseline) if isinstance(baseline, dict) else str(baseline)
     marks = (
-        f"; $+$ is better than {escape_latex(name_setting(baseline) if isinstance(baseline, dict) else str(baseline))}, "
+        f"; $+$ is better than {escape_latex(against)}, "
         r"$-$ is worse, $=$ is not clearly either and $?$ has too few seeds, "
         r"by Wilcoxon's signed-rank test at 5\% with Holm's correction in each row"
     )
     times = {name: running_time(own, _ERT_TARGET, by="function") for name, own in methods.items()}
-    caption = "The final error: median and quartiles, with the best of all methods in bold" + marks * (
-        baseline is not None
-    )
+    caption = "The final error: median and quartiles, with the best method in bold" + marks * (baseline is not None)
     parts = np.array_split(errors.columns, -(-len(errors.columns) // _MOST_COLUMNS))
     exhibits = [(f"errors{'-continued' * place}", errors[names], caption) for place, names in enumerate(parts)]
     expected = pd.DataFrame({name or "evaluations": time.set_index("function")["ert"] for name, time in times.items()})
@@ -101,7 +100,7 @@ def _exhibits(runs: pd.DataFrame, by: list[str], baseline: Any) -> list[tuple[st
         (
             "running-times",
             expected,
-            rf"The expected evaluations to an error of {_ERT_TARGET}; $\infty$ if never reached",
+            rf"Expected evaluations to an error of {_ERT_TARGET}; $\infty$ if never reached",
         ),
         ("targets", plot_targets(runs, by=by), "The share of 51 targets, from $10^2$ to $10^{-8}$, that were reached"),
     ]

@@ -25,7 +25,7 @@ def plot_history(results: Any, curve: str = "loss", *, axes: Axes | None = None)
 
     Example:
         >>> result = jswarm.minimize(jnp.square, 1.0, key, optimizer=jswarm.pso(), steps=30)
-        >>> plot_history(result).savefig("history.png")
+        >>> jswarm.plot_history(result).savefig("history.png")
     """
     histories = {
         name: run.history for name, run in (results if isinstance(results, Mapping) else {"": results}).items()
@@ -44,6 +44,12 @@ def animate_swarm(result: Any, loss: Callable[[Any], Any]) -> FuncAnimation:
     Args:
         result: From `minimize(..., keep_positions=True)`.
         loss: A function of a vector of two numbers.
+
+    Example:
+        >>> def bowl(x):
+        ...     return jnp.sum(x**2)
+        >>> result = jswarm.minimize(bowl, jnp.ones(2), key, optimizer=jswarm.pso(5), steps=2, keep_positions=True)
+        >>> jswarm.animate_swarm(result, bowl).save("swarm.gif", writer="pillow")
     """
     if "positions" not in result.history or result.history["positions"].shape[2:] != (2,):
         raise ValueError("animate_swarm needs one run of minimize in two dimensions, with keep_positions=True")

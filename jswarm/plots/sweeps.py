@@ -50,7 +50,7 @@ def plot_bands(
         axes: Axes to draw on, in place of a new figure.
 
     Example:
-        >>> plot_bands({"mine": np.array([[3, 2, 1], [4, 2, 2]])}).savefig("bands.png")
+        >>> jswarm.plot_bands({"mine": np.array([[3, 2, 1], [4, 2, 2]])}).savefig("bands.png")
     """
     figure, axes = open_axes(axes)
     bands = {name: _quartiles(name, runs, x[name] if isinstance(x, Mapping) else x) for name, runs in curves.items()}
@@ -74,7 +74,7 @@ def plot_convergence(
 
     Example:
         >>> runs = jswarm.sweep(lambda key, rate: jnp.exp(-rate * jnp.arange(5)), 2, {"rate": [0.5, 1.0]})
-        >>> plot_convergence(runs, "value").savefig("curves.pdf")
+        >>> jswarm.plot_convergence(runs, "value").savefig("curves.pdf")
     """
     require_columns(table, [curve, *([x] if x else [])])
     options = {"xlabel": readable(x or "step"), "ylabel": readable(curve), **options}
@@ -169,7 +169,7 @@ def plot_heatmap(table: pd.DataFrame, value: str, x: str, y: str, *, axes: Axes 
 
     Example:
         >>> runs = jswarm.sweep(lambda key, a, b: a * b, 1, {"a": [1.0, 2.0], "b": [1.0, 100.0]})
-        >>> plot_heatmap(runs, "value", x="a", y="b").savefig("heatmap.png")
+        >>> jswarm.plot_heatmap(runs, "value", x="a", y="b").savefig("heatmap.png")
     """
     summary = summarize(table, value, by=[y, x])
     (rows, row_labels), (columns, column_labels) = _levels(summary[y]), _levels(summary[x])
@@ -203,7 +203,7 @@ def plot_accuracy_against_size(
 
     Example:
         >>> runs = jswarm.sweep(lambda key, units: 1 - 1 / units, 1, {"units": [2.0, 4.0]})
-        >>> plot_accuracy_against_size(runs, "value", "units").savefig("sizes.png")
+        >>> jswarm.plot_accuracy_against_size(runs, "value", "units").savefig("sizes.png")
     """
     require_columns(table, [accuracy, size])
     is_axis = size in table.attrs.get("settings", ())

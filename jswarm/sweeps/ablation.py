@@ -51,7 +51,7 @@ def ablate(
     Example:
         >>> def run(key, noise, bias):
         ...     return {"error": noise * jax.random.uniform(key) + bias * 2.0}
-        >>> ablate(run, ["noise", "bias"], seeds=16).effects("error", better="lower")["wins"].tolist()
+        >>> jswarm.ablate(run, ["noise", "bias"], seeds=16).effects("error", better="lower")["wins"].tolist()
         [16, 16]
     """
     whole = dict(grid or {})

@@ -19,8 +19,8 @@ from distributed import Client
 from jswarm.backend.device import portable, tuned_for_accelerator, tuned_for_cpu
 from jswarm.core.identity import fingerprint
 from jswarm.core.tracing import Traced
-from jswarm.sweeps.engine import Submit, Workload, run_in_python
 from jswarm.sweeps.program import CompiledRun, Finished, count_rows, take_rows
+from jswarm.sweeps.workload import Submit, Workload, run_in_python
 
 _MOST_STARTS = 4
 _LOADING, _ACCELERATOR = threading.Lock(), threading.Lock()

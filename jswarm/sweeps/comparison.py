@@ -64,7 +64,7 @@ def compare(
 
     Example:
         >>> runs = jswarm.sweep(lambda key, shift: jax.random.uniform(key) + shift, 6, {"shift": [1.0, 0.0]})
-        >>> compare(runs, "value", better="lower")[["method", "wins", "verdict"]].values.tolist()
+        >>> jswarm.compare(runs, "value", better="lower")[["method", "wins", "verdict"]].values.tolist()
         [['shift=0.0', 6, 'better']]
     """
     sign, blocks = sign_of(better), require_columns(table, within)
@@ -112,7 +112,7 @@ def rank(table: pd.DataFrame, value: str, *, better: Better, by: Names | None = 
 
     Example:
         >>> runs = jswarm.sweep(lambda key, shift: jax.random.uniform(key) + shift, 6, {"shift": [1.0, 0.0]})
-        >>> rank(runs, "value", better="lower")[["method", "mean_rank"]].values.tolist()
+        >>> jswarm.rank(runs, "value", better="lower")[["method", "mean_rank"]].values.tolist()
         [['shift=0.0', 1.0], ['shift=1.0', 2.0]]
     """
     blocks = require_columns(table, over)

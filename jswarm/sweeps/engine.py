@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +15,8 @@ from jswarm.backend.device import following, on_cpu
 from jswarm.core.keys import is_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
-from jswarm.core.trees import require_count
-from jswarm.sweeps.program import CompiledRun, Finished, count_rows, describe_environment, join_rows, take_rows
+from jswarm.sweeps.program import CompiledRun, Finished, count_rows, join_rows, take_rows
+from jswarm.sweeps.workload import Dispatcher, Submit, Workload, run_in_python
 
 # A chunk is the work that a kill can lose. It grows with the sweep, so that a long one leaves few files.
 CHUNK_SECONDS = 0.5
@@ -25,36 +24,6 @@ CHUNK_SHARE_OF_ELAPSED = 0.01
 LONGEST_CHUNK_SECONDS = 60.0
 
 type Progress = Callable[[int, int], None]
-type Submit = Callable[[Any], Future[Finished]]
-
-
-@dataclass(frozen=True, eq=False)
-class Workload:
-    """Runs that share one compilation: `function` of each row of `inputs`, which are NumPy arrays.
-
-    Without `traced`, the function is plain Python, and is called on one row after another.
-    """
-
-    function: Callable[[Any], Any]
-    traced: Traced | None
-    inputs: Any
-    width: int | None
-
-    def __post_init__(self) -> None:
-        require_count("width", 1 if self.width is None else self.width)
-
-
-class Dispatcher(Protocol):
-    """Where chunks run."""
-
-    def slots(self) -> int:
-        """How many chunks can run at once, now."""
-
-    def open(self, workload: Workload) -> tuple[Submit, int]:
-        """A function that starts a chunk of the workload's rows, and the number of rows in one compiled call."""
-
-    def close(self) -> None:
-        """Drop the chunks that have not started."""
 
 
 @functools.cache
@@ -103,13 +72,6 @@ class PythonWorkers:
 
     def close(self) -> None:
         self._pool.close()
-
-
-def run_in_python(function: Callable[[Any], Any], rows: Any) -> Finished:
-    """A list of the outputs for each row."""
-    started = time.perf_counter()
-    outputs = [function(take_rows(rows, row)) for row in range(count_rows(rows))]
-    return Finished(outputs, time.perf_counter() - started, 1, describe_environment(None) | {"width": 1})
 
 
 def tracing_for(devices: Sequence[jax.Device] | None) -> AbstractContextManager[Any]:
@@ -206,7 +168,7 @@ def map_runs(
         The outputs of `function` as NumPy arrays (keys stay keys), with one row per run.
 
     Example:
-        >>> map_runs(lambda row: row["x"].sum(), {"x": np.ones((3, 2))}).tolist()
+        >>> jswarm.map_runs(lambda row: row["x"].sum(), {"x": np.ones((3, 2))}).tolist()
         [2.0, 2.0, 2.0]
     """
     lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(inputs)}

@@ -3,21 +3,22 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from jswarm.backend.device import portable
 from jswarm.core.identity import digest
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Traced
-from jswarm.sweeps.engine import Workload
 from jswarm.sweeps.program import Finished, list_versions, take_rows
-from jswarm.sweeps.results import Chunk, identify_runs, mark_diverged, name_outputs
+from jswarm.sweeps.results import Chunk, mark_diverged, name_outputs
 from jswarm.sweeps.settings import Setting, SettingGroup, setting_names
+from jswarm.sweeps.workload import Workload
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -86,12 +87,26 @@ class GroupPlan:
     group: SettingGroup
     call: SeededCall
     workload: Workload
-    places: dict[tuple, int]
+    places: np.ndarray
     value_names: dict[str, dict[float, Any]]
 
     @functools.cached_property
     def digest(self) -> str:
         return self.call.digest(take_rows(self.workload.inputs, 0))
+
+    @functools.cached_property
+    def _runs(self) -> pd.MultiIndex:
+        return pd.MultiIndex.from_arrays(list(self.workload.inputs.values()))
+
+    def locate(self, chunk: Chunk) -> np.ndarray:
+        """The table's row for each of the chunk's, or -1 if the plan does not ask for that run."""
+        rows = self._runs.get_indexer(pd.MultiIndex.from_arrays([chunk.inputs[name] for name in self.workload.inputs]))
+        return np.where(rows < 0, -1, self.places[rows])
+
+    def missing(self, chunks: Iterable[Chunk]) -> np.ndarray:
+        """The rows of the workload that none of these chunks holds."""
+        held = [self.locate(chunk) for chunk in chunks if chunk.group == self.group.name]
+        return np.flatnonzero(~np.isin(self.places, np.concatenate([[-1], *held])))
 
     def on(self, inputs: dict[str, np.ndarray]) -> Workload:
         return replace(self.workload, inputs=inputs)
@@ -137,8 +152,7 @@ def plan_group(
         traced = None if in_python else Traced.of(call, take_rows(inputs, 0))
     except _NEEDS_A_VALUE as error:
         raise ValueError(_explain(error, group.traced)) from error
-    rows = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel().tolist()
-    places = dict(zip(identify_runs(group.name, inputs), rows, strict=True))
+    places = np.add.outer(np.array(group.members) * len(seeds), np.arange(len(seeds))).ravel()
     return GroupPlan(group, call, Workload(call, traced, inputs, width), places, value_names)
 
 

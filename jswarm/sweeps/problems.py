@@ -53,7 +53,7 @@ def results_table(
     Example:
         >>> grid = {"size": [1.0, 2.0], "shift": {"old": 1.0, "new": 0.0}}
         >>> runs = jswarm.sweep(lambda key, size, shift: size + shift, 6, grid)
-        >>> results_table(runs, "value", better="lower", over="size", baseline="old")["new"].map(str).tolist()
+        >>> jswarm.results_table(runs, "value", better="lower", over="size", baseline="old")["new"].map(str).tolist()
         ['1 [1, 1] +', '2 [2, 2] +', '2/0/0', '1.00']
     """
     if statistic not in ("median", "mean"):
@@ -70,7 +70,7 @@ def results_table(
             values = np.where(has_diverged(own), sign * np.inf, own[value].to_numpy(float))
             cells[name_setting(method) or value] = _describe(values[~np.isnan(values)], statistic)
         best = np.nanmin([sign * numbers[0] for numbers in cells.values()])
-        rows[name_setting(problem)] = {
+        rows[", ".join(map(str, problem.values()))] = {
             name: ResultCell(numbers, sign * numbers[0] == best, marks.get(name, "")) for name, numbers in cells.items()
         }
     frame = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name=", ".join(blocks)), dtype=object)
@@ -128,7 +128,7 @@ def running_time(
     Example:
         >>> import pandas as pd
         >>> runs = pd.DataFrame({"seed": [0, 1], "error_curve": [[5, 0], [5, 4]], "evaluation_curve": [[10, 20]] * 2})
-        >>> running_time(runs, targets=1, by=[])["ert"].tolist()
+        >>> jswarm.running_time(runs, targets=1, by=[])["ert"].tolist()
         [40.0]
     """
     settings, rows = setting_columns(table, by), []

@@ -87,14 +87,15 @@ def mark_diverged(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def build_table(
-    labels: Sequence[Mapping[str, Any]], setting_of_row: np.ndarray, places: dict[tuple, int], chunks: Sequence[Chunk]
+    labels: Sequence[Mapping[str, Any]], setting_of_row: np.ndarray, located: Iterable[tuple[np.ndarray, Chunk]]
 ) -> pd.DataFrame:
-    """The table of the runs that have `places`, each from the first chunk that holds it."""
-    length, parts = len(places), []
-    for chunk in chunks:
-        found = np.array([places.pop(run, -1) for run in identify_runs(chunk.group, chunk.inputs)])
-        if (wanted := found >= 0).any():
-            parts.append((found[wanted], wanted, chunk))
+    """The table of chunks, each given with the places of its rows or -1. Of a doubled run, the first counts."""
+    length, parts = len(setting_of_row), []
+    empty = np.append(np.ones(length, bool), False)
+    for places, chunk in located:
+        if (wanted := empty[places]).any():
+            parts.append((places[wanted], wanted, chunk))
+            empty[places] = False
     parts.sort(key=lambda part: part[0].min())
     seeds = _fill_column(length, [(rows, chunk.inputs["seed"][wanted]) for rows, wanted, chunk in parts])
     columns: dict[str, Any] = {"seed": seeds.astype(np.int64)}

@@ -9,12 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jswarm.sweeps.engine import Dispatcher, run_workloads
+from jswarm.sweeps.engine import run_workloads
 from jswarm.sweeps.plan import GroupPlan
 from jswarm.sweeps.program import join_rows, list_versions, take_rows
 from jswarm.sweeps.results import Chunk, identify_runs, list_runs
 from jswarm.sweeps.settings import naming_advice
 from jswarm.sweeps.store import REPLACED, SweepFolder
+from jswarm.sweeps.workload import Dispatcher
 
 # Each guess at the default of a new setting costs a trace.
 _MOST_GUESSES = 64
@@ -39,7 +40,7 @@ def find_saved(folder: SweepFolder, plans: list[GroupPlan], dispatcher: Dispatch
         versions[chunk.group, chunk.digest].append(chunk)
     kept = [chunk for version in current for chunk in versions.pop(version, [])] + restored
     done = list_runs(kept)
-    unfinished = [plan for plan in plans if plan.places.keys() - done]
+    unfinished = [plan for plan in plans if plan.missing(kept).size]
 
     carried, outdated, changed = (list[Chunk]() for _ in range(3))
     for (group, _), chunks in versions.items():

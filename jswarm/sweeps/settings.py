@@ -17,14 +17,14 @@ type Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Labelled:
+class SettingValue:
     """A setting's value, with the label that stands for it in the table."""
 
     label: Any
     value: Any
 
 
-type Setting = dict[str, Labelled]
+type Setting = dict[str, SettingValue]
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ def group_settings(settings: list[Setting], static: Collection[str], traced: Col
         for name, item in fresh.static.items():
             if not _same(item.value, group.static[name].value):
                 raise ValueError(f"two values of {name} are both called {item.label!r}: {naming_advice(name)}")
-        identity = (fresh.name, *(repr(setting[name].value) for name in names))
+        identity = (fresh.name, *(setting[name].value for name in names))
         if identity in seen:
             labels = {name: item.label for name, item in setting.items()}
             raise ValueError(f"the setting {labels} is listed twice, which would count one run as two")
@@ -116,18 +116,18 @@ def naming_advice(name: str) -> str:
     return f"name the values with a dict, as in grid={{{name!r}: {{'first': ..., 'second': ...}}}}"
 
 
-def _axis(name: str, values: Any) -> list[Labelled]:
+def _axis(name: str, values: Any) -> list[SettingValue]:
     if not isinstance(name, str) or name in RESERVED:
         raise ValueError(f"a setting cannot be called {name!r}")
     if isinstance(values, Mapping):
-        axis = [Labelled(label_of(_plain(label)), _plain(value)) for label, value in values.items()]
+        axis = [SettingValue(label_of(_plain(label)), _plain(value)) for label, value in values.items()]
     elif isinstance(values, list | tuple | range) or (isinstance(values, np.ndarray | jax.Array) and values.ndim):
         if len(values) > MOST_RUNS:
             raise ValueError(f"the setting {name} has {len(values):,} values, and the limit is {MOST_RUNS:,} runs")
         listed = np.asarray(values) if isinstance(values, jax.Array) else values
-        axis = [Labelled(label_of(_plain(value)), _plain(value)) for value in listed]
+        axis = [SettingValue(label_of(_plain(value)), _plain(value)) for value in listed]
     else:
-        axis = [Labelled(label_of(_plain(values)), _plain(values))]
+        axis = [SettingValue(label_of(_plain(values)), _plain(values))]
     if not axis:
         raise ValueError(f"the setting {name} has no values")
     return axis
@@ -164,7 +164,7 @@ def _widen_whole_numbers(settings: list[Setting], static: Collection[str]) -> li
     real = {name for setting in settings for name, item in setting.items() if isinstance(item.value, float)}
     real -= set(static)
 
-    def widen(name: str, item: Labelled) -> Labelled:
-        return Labelled(item.label, float(item.value)) if name in real and type(item.value) is int else item
+    def widen(name: str, item: SettingValue) -> SettingValue:
+        return SettingValue(item.label, float(item.value)) if name in real and type(item.value) is int else item
 
     return [{name: widen(name, item) for name, item in setting.items()} for setting in settings]

@@ -61,7 +61,7 @@ def summarize(
     Example:
         >>> import pandas as pd
         >>> runs = pd.DataFrame({"seed": [0, 1, 2], "method": "a", "loss": [0.0, 0.0, 6.0]})
-        >>> summarize(runs, by="method")[["loss", "loss_median"]].values.tolist()
+        >>> jswarm.summarize(runs, by="method")[["loss", "loss_median"]].values.tolist()
         [[2.0, 0.0]]
     """
     settings = setting_columns(table, by)

@@ -120,7 +120,7 @@ def load_sweep(folder: str | os.PathLike[str]) -> pd.DataFrame:
 
     Example:
         >>> table = jswarm.sweep(jax.random.uniform, seeds=2, out="draws")
-        >>> load_sweep("draws").equals(table)
+        >>> jswarm.load_sweep("draws").equals(table)
         True
     """
     chunks = SweepFolder(folder).read()
@@ -133,7 +133,8 @@ def load_sweep(folder: str | os.PathLike[str]) -> pd.DataFrame:
             values = zip(traced, run[1:-1], strict=True)
             labels[run] = chunk.static | {name: chunk.value_names.get(name, {}).get(at, at) for name, at in values}
     places = {run: place for place, run in enumerate(sorted(labels))}
-    return build_table([labels[run] for run in places], np.arange(len(places)), places, chunks)
+    located = ((np.array([places[run] for run in identify_runs(chunk.group, chunk.inputs)]), chunk) for chunk in chunks)
+    return build_table([labels[run] for run in places], np.arange(len(places)), located)
 
 
 def _encode(chunk: Chunk) -> pa.Table:

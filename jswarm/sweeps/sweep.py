@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 
 from jswarm.core.trees import require_count
-from jswarm.sweeps.engine import Dispatcher, Progress, PythonWorkers, open_dispatcher, run_workloads, tracing_for
+from jswarm.sweeps.engine import Progress, PythonWorkers, open_dispatcher, run_workloads, tracing_for
 from jswarm.sweeps.plan import GroupPlan, plan_group, takes_seed
 from jswarm.sweeps.program import take_rows
-from jswarm.sweeps.results import Chunk, build_table, list_runs
+from jswarm.sweeps.results import Chunk, build_table
 from jswarm.sweeps.resume import find_saved
 from jswarm.sweeps.settings import Grid, expand_grid, expand_seeds, group_settings
 from jswarm.sweeps.store import SweepFolder
+from jswarm.sweeps.workload import Dispatcher
 
 
 def sweep(
@@ -63,7 +64,7 @@ def sweep(
         column `ran_on` has each row's.
 
     Example:
-        >>> table = sweep(lambda key, scale: {"draw": scale * jax.random.normal(key)}, 8, {"scale": [1.0, 2.0]})
+        >>> table = jswarm.sweep(lambda key, scale: {"draw": scale * jax.random.normal(key)}, 8, {"scale": [1.0, 2.0]})
         >>> list(table.columns), len(table)
         (['seed', 'scale', 'draw', 'diverged'], 16)
     """
@@ -78,12 +79,13 @@ def sweep(
         plans = [plan_group(function, group, settings, seed_list, width, workers is not None) for group in groups]
         with closing(_dispatcher(function, plans, devices, scheduler, workers)) as dispatcher:
             chunks = find_saved(folder, plans, dispatcher) if folder else []
-            chunks += _run_missing(plans, list_runs(chunks), dispatcher, folder, progress or (lambda done, total: None))
+            chunks += _run_missing(plans, chunks, dispatcher, folder, progress or (lambda done, total: None))
     if folder:
         folder.tidy()
-    places = {run: place for plan in plans for run, place in plan.places.items()}
+    by_group = {plan.group.name: plan for plan in plans}
+    located = ((by_group[chunk.group].locate(chunk), chunk) for chunk in chunks)
     shown = [{name: item.label for name, item in setting.items()} for setting in settings]
-    return build_table(shown, np.repeat(np.arange(len(settings)), len(seed_list)), places, chunks)
+    return build_table(shown, np.repeat(np.arange(len(settings)), len(seed_list)), located)
 
 
 def _dispatcher(
@@ -106,9 +108,9 @@ def _dispatcher(
 
 
 def _run_missing(
-    plans: list[GroupPlan], saved: set[tuple], dispatcher: Dispatcher, folder: SweepFolder | None, progress: Progress
+    plans: list[GroupPlan], saved: list[Chunk], dispatcher: Dispatcher, folder: SweepFolder | None, progress: Progress
 ) -> Iterator[Chunk]:
-    missing = {plan: np.array([row for row, run in enumerate(plan.places) if run not in saved]) for plan in plans}
+    missing = {plan: plan.missing(saved) for plan in plans}
     workloads = {plan.on(take_rows(plan.workload.inputs, rows)): plan for plan, rows in missing.items() if rows.size}
     if folder and workloads:
         folder.put(None, b"")

@@ -47,7 +47,7 @@ def to_markdown(frame: pd.DataFrame, digits: int = 3) -> str:
 
     Example:
         >>> import pandas as pd
-        >>> print(to_markdown(pd.DataFrame({"x": [1.0], "x_low": [0.5], "x_high": [1.5]})))
+        >>> print(jswarm.to_markdown(pd.DataFrame({"x": [1.0], "x_low": [0.5], "x_high": [1.5]})))
         |                 x |
         | ----------------: |
         | 1.00 [0.50, 1.50] |
@@ -74,7 +74,7 @@ def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
 
     Example:
         >>> import pandas as pd
-        >>> print(to_latex(pd.DataFrame({"p": [0.25]})).splitlines()[4].split()[0])
+        >>> print(jswarm.to_latex(pd.DataFrame({"p": [0.25]})).splitlines()[4].split()[0])
         $0.25$
     """
 
