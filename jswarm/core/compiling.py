@@ -8,9 +8,9 @@ import jax
 
 from jswarm.core.trees import is_traced
 
-type Options = tuple[tuple[str, str], ...]
+type Options = tuple[tuple[str, str | int], ...]
 
-_refused: set[tuple[str, str]] = set()
+_refused: set[tuple[str, str | int]] = set()
 
 
 def with_options[T](attempt: Callable[[Options], T], options: Options) -> T:

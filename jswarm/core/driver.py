@@ -13,6 +13,7 @@ from jswarm.core.branching import in_any_run, only_where
 from jswarm.core.compiling import Options, call_compiled
 from jswarm.core.history import Record
 from jswarm.core.struct import Struct, static
+from jswarm.core.tracing import current_code
 from jswarm.core.trees import is_traced, require_count
 
 type Callback = Callable[[int, dict[str, Any]], object]
@@ -48,8 +49,9 @@ class Stopping(Struct):
         return cls(steps=steps, evaluations=evaluations, costs_vary=bool(least < most), **rules)
 
     @property
-    def can_end_early(self) -> bool:
-        return self.target is not None or self.patience is not None or self.costs_vary
+    def is_counted(self) -> bool:
+        """Whether it takes every step, and records each."""
+        return self.target is None and self.patience is None and not self.costs_vary and self.steps <= history.MOST_ROWS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,25 +147,27 @@ class Job[Result](Struct):
         def active(run: Run) -> jax.Array:
             return ~run.stopped & (run.taken < (steps if until is None else until))
 
-        def take_step(run: Run, live: ArrayLike = True) -> Run:
-            state, record = traced_step(self, jax.random.fold_in(run.key, run.taken), run.state)
-            row = history.row_of(run.taken, steps)
-            row = row if live is True else jnp.where(live, row, history.MOST_ROWS)
-            rows = {name: values.at[row].set(record[name], mode="drop") for name, values in run.history.items()}
-            return self._judged(run.replace(state=state, history=rows, taken=run.taken + 1), record)
-
         def step_if_active(run: Run) -> Run:
-            new = take_step(run, live := active(run))
+            state, record = traced_step(self, jax.random.fold_in(run.key, run.taken), run.state)
+            row = jnp.where(live := active(run), history.row_of(run.taken, steps), history.MOST_ROWS)
+            rows = {name: values.at[row].set(record[name], mode="drop") for name, values in run.history.items()}
+            new = self._judged(run.replace(state=state, history=rows, taken=run.taken + 1), record)
             old = run.replace(history=new.history)
             if burst == 1:
                 return only_where(live, new, old)
             return jax.tree.map(lambda new, old: new if new is old else jax.lax.select(live, new, old), new, old)
 
         def burst_of_steps(run: Run) -> Run:
-            return step_if_active(run) if burst == 1 else _repeated(step_if_active, run, burst)
+            return (
+                step_if_active(run)
+                if burst == 1
+                else jax.lax.fori_loop(0, burst, lambda _, run: step_if_active(run), run)
+            )
 
-        if until is None and not self.stopping.can_end_early:
-            return _repeated(take_step, run, steps)
+        if until is None and self.stopping.is_counted:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(run.key, jnp.arange(steps))
+            state, rows = jax.lax.scan(lambda state, key: traced_step(self, key, state), run.state, keys)
+            return run.replace(state=state, history=rows, taken=run.taken + steps)
         return jax.lax.while_loop(lambda run: in_any_run(active(run)), burst_of_steps, run)
 
     def _judged(self, run: Run, record: Record) -> Run:
@@ -199,13 +203,14 @@ class Store(Protocol):
 def drive[Result](job: Job[Result], callback: Callback | None = None, checkpoint: Store | None = None) -> Result:
     """Runs a job. To report or to save it comes back to Python now and then; the result does not depend on when."""
     options, finish_options = job.tuning.options, job.tuning.finish_options
-    if callback is not None or checkpoint is not None:
-        run = _in_parts(job, callback, checkpoint)
-    elif finish_options is None:
-        return call_compiled(_to_the_result, job, options=options)
-    else:
-        run = call_compiled(_to_the_end, job, options=options)
-    return call_compiled(_finish, job, run, options=finish_options or options)
+    with current_code(job):
+        if callback is not None or checkpoint is not None:
+            run = _in_parts(job, callback, checkpoint)
+        elif finish_options is None:
+            return call_compiled(_to_the_result, job, options=options)
+        else:
+            run = call_compiled(_to_the_end, job, options=options)
+        return call_compiled(_finish, job, run, options=finish_options or options)
 
 
 def _in_parts(job: Job[Any], callback: Callback | None, checkpoint: Store | None) -> Run:
@@ -222,10 +227,6 @@ def _in_parts(job: Job[Any], callback: Callback | None, checkpoint: Store | None
         if callback is not None and callback(int(run.taken), jax.device_get(latest)) is True:
             return run if run.stopped else _interrupted(placed, run)
     return run
-
-
-def _repeated(change: Callable[[Run], Run], run: Run, count: int) -> Run:
-    return jax.lax.scan(lambda run, _: (change(run), None), run, length=count)[0]
 
 
 # Jitted so that the look at its shapes and the loop share one trace.
@@ -248,4 +249,5 @@ def _finish[Result](job: Job[Result], run: Run) -> Result:
 
 
 def _to_the_result[Result](job: Job[Result]) -> Result:
-    return _finish(job, _to_the_end(job))
+    run = _to_the_end(job)
+    return job.finish(run) if job.stopping.is_counted else _finish(job, run)

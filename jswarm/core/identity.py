@@ -145,7 +145,7 @@ def _parts(value: Any, open_: dict[int, tuple[int, Any]]) -> Iterator[Any]:
     if isinstance(value, _PLAIN):
         yield repr(value)
     elif isinstance(value, jax.core.Tracer):
-        raise ValueError("a traced value has no digest")
+        yield str(value.aval)
     elif isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype != object:
         yield f"{value.dtype}{value.shape}"
         yield np.ascontiguousarray(without_key(value)).reshape(-1).view(np.uint8)

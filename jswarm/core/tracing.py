@@ -3,16 +3,19 @@
 JAX compares functions by identity: a lambda written in a loop compiles again, and one whose globals changed does not.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 from jax.extend import core
 
-from jswarm.core.identity import digest, fingerprint, hashable
+from jswarm.core.identity import digest, fingerprint, hashable, is_own
 from jswarm.core.jaxprs import trace
 from jswarm.core.struct import Struct, static
+
+_code = jax.make_user_context(default_value=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,3 +94,19 @@ class Traced(Struct):
     def __call__(self, *args: Any) -> Any:
         outputs = jax.core.eval_jaxpr(self.program.value, [], *self.constants, *jax.tree.leaves(args))
         return self.result[0].unflatten(outputs)
+
+
+def current_code(settings: Struct) -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX traces again if the user's classes or functions in `settings` have changed."""
+    code = list(_own_code(settings))
+    return _code(digest(code)) if code else contextlib.nullcontext()
+
+
+def _own_code(value: Any) -> Iterator[Any]:
+    if isinstance(value, Struct):
+        yield from [type(value)] if is_own(type(value)) else []
+        value = list(vars(value).values())
+    if isinstance(value, tuple | list):
+        yield from (code for part in value for code in _own_code(part))
+    elif callable(value) and jax.tree_util.all_leaves([value]):
+        yield value

@@ -86,6 +86,8 @@ class Network:
 
     def pinned(self, variables: Variables | None, x: Any, *, training: bool = False, init: bool = False) -> "Network":
         """The same network, compared by what it computes now. Its code may read globals that change between calls."""
+        if _is_wholly_built_in(self.model) and not (self.train_kwargs or self.eval_kwargs):
+            return dataclasses.replace(self, effect=Keyed.of(self.model))
 
         def use(variables: Variables | None, x: Any, key: jax.Array) -> Any:
             fresh = self.init(key, x) if variables is None or init else {}
@@ -180,6 +182,12 @@ def unpack(
         # An NNX module's own weights, or an `nnx.State`.
         variables = network.model.variables(variables)
     return Trained(network=network, variables=variables)
+
+
+def _is_wholly_built_in(model: Any) -> bool:
+    """Whether it is one of jswarm's own modules with no function among its settings, and so reads no global."""
+    built_in = type(model).__module__ in ("jswarm.models.mlp", "jswarm.models.pdcnn")
+    return built_in and not any(callable(getattr(model, field.name)) for field in dataclasses.fields(model))
 
 
 def _as_model(model: Any) -> Any:

@@ -68,12 +68,12 @@ def make_task(
         raise ValueError(f"weight_decay must be at least 0, not {weight_decay}")
     batch_size = None if batch_size is None or batch_size >= len(rows) else batch_size
     batch, given = rows.shaped(batch_size or len(rows)), Keyed.by_shape(variables)
+    in_blocks = max(len(rows), len(held_out or ())) > LEAST_BLOCK
     try:
         network = network.pinned(given.value, batch.x, training=True, init=draws_weights)
+        found = _inspect(network, given, Keyed.by_shape(batch.x), in_blocks, jax.enable_x64.value)
     except flax.errors.ScopeParamShapeError as error:
         raise ValueError(f"the variables do not fit this model on rows of shape {_row_shapes(rows)}: {error}") from None
-    in_blocks = max(len(rows), len(held_out or ())) > LEAST_BLOCK
-    found = _inspect(network, given, Keyed.by_shape(batch.x), in_blocks)
 
     task = Task(
         network=network,
@@ -97,7 +97,7 @@ def _row_shapes(rows: Rows) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _inspect(network: Network, given: Keyed, x: Keyed, in_blocks: bool) -> _Inspected:
+def _inspect(network: Network, given: Keyed, x: Keyed, in_blocks: bool, x64: bool) -> _Inspected:
     key = jax.eval_shape(jax.random.key, 0)
     shapes = given.value or jax.eval_shape(network.init, key, x.value)
     if "params" not in shapes:

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jswarm.backend.compiling import tuning_for
+from jswarm.backend.device import apart
+from jswarm.backend.draws import drawn_apart
 from jswarm.core.branching import when
 from jswarm.core.driver import Job, Run, Stopping
 from jswarm.core.history import Record
 from jswarm.core.keys import fast_key
 from jswarm.core.struct import Struct, static
 from jswarm.core.tracing import Keyed
+from jswarm.core.trees import is_traced
 from jswarm.models.network import Trained, Variables
 from jswarm.training.arguments import labels_fit, make_task, starting_variables
 from jswarm.training.objective import Task
@@ -47,6 +50,8 @@ class Training(Job[dict[str, Any]]):
     shapes: Keyed = static()
     validation: Rows | None
     validate_every: int | None = static(None)
+    # Traced labels and weights could not be checked.
+    unchecked: bool
 
     @classmethod
     def of(
@@ -72,12 +77,13 @@ class Training(Job[dict[str, Any]]):
             variables=variables,
             shapes=Keyed.by_shape(shapes),
             validation=held_out,
+            unchecked=is_traced([(part.y, part.weights) for part in (rows, held_out) if part is not None]),
         )
 
     def start(self) -> tuple[jax.Array, TrainingState]:
-        init_key, start_key, batch_key, key = jax.random.split(fast_key(self.task.key), 4)
+        init_key, start_key, batch_key, key = apart(jax.random.split(fast_key(self.task.key), 4))
         task, worst, watch = self.task.replace(key=batch_key), jnp.full((), jnp.inf, jnp.result_type(float)), None
-        variables = self.variables or task.network.init(init_key, task.data[:1].x)
+        variables = self.variables or drawn_apart(task.network.init, init_key, task.data[:1].x)
         state = self.trainer.start(start_key, task, variables, self.stopping.steps)
         if self.validate_every is not None:
             kept = None if self.stopping.patience is None else self.trainer.variables(key, task, state)
@@ -129,6 +135,8 @@ class Training(Job[dict[str, Any]]):
     def outcome(self, run: Run, **fields: Any) -> dict[str, Any]:
         """The fields of a result. Traced labels that name no class could not be refused, so they make it NaN."""
         fields |= {"history": run.history, "steps": run.taken, "evaluations": run.history["evaluations"][-1]}
+        if not self.unchecked:
+            return fields
         task, sound = self.task, True
         outputs = jax.eval_shape(
             task.network.predict, self.shapes.value, task.data.shaped(task.batch_size or len(task.data)).x

@@ -141,3 +141,13 @@ def test_a_named_trainer_honours_or_refuses_each_setting():
     for name, settings in [("gradient", {"particles": 16}), ("pso", {"weakest": 0.5}), ("pso", {"preset": "papr"})]:
         with pytest.raises(ValueError, match=next(iter(settings))):
             jswarm.named_trainer(name, **settings)
+
+
+def test_a_variant_that_reads_a_changed_global_is_traced_again(monkeypatch):
+    class Placed(jswarm.Optimizer):
+        def move(self, key, state):
+            return state.replace(positions=jnp.full_like(state.positions, SCALE))
+
+    for scale in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert jswarm.minimize(jnp.negative, 0.0, KEY, optimizer=Placed(particles=2), steps=2).params == scale
