@@ -3,8 +3,8 @@ from .artifacts.checkpoint import load_state as load_state
 from .artifacts.checkpoint import save_state as save_state
 from .artifacts.export import export as export
 from .artifacts.image_model import ImageModel as ImageModel
-from .artifacts.storage import load as load
-from .artifacts.storage import save as save
+from .artifacts.saving import load as load
+from .artifacts.saving import save as save
 from .artifacts.table_model import TableModel as TableModel
 from .backend.device import portable as portable
 from .data.builtin import load_dataset as load_dataset
@@ -19,6 +19,7 @@ from .models.augment import Jitter as Jitter
 from .models.mlp import MLP as MLP
 from .models.network import Trained as Trained
 from .models.pdcnn import PDCNN as PDCNN
+from .models.to_nnx import to_nnx as to_nnx
 from .plots.comparisons import plot_effects as plot_effects
 from .plots.comparisons import plot_ranks as plot_ranks
 from .plots.comparisons import plot_targets as plot_targets

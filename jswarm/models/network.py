@@ -100,7 +100,8 @@ class Network:
 
     def init(self, key: jax.Array, x: Any) -> Variables:
         """New variables for inputs like `x`."""
-        return dict(self.model.init({"params": key, "dropout": key}, x, **self._keywords(False, None)))
+        with exact_products():
+            return dict(self.model.init({"params": key, "dropout": key}, x, **self._keywords(False, None)))
 
     def predict(self, variables: Variables, x: Any) -> Any:
         """The outputs in evaluation mode."""
