@@ -77,6 +77,8 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
             return f"({','.join(map(describe, value))})"
         if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
             return digest(value)
+        if isinstance(value, jax.sharding.Mesh) and value.empty:
+            return "no mesh"
         if isinstance(value, jax.core.Tracer) or callable(value) or " at 0x" in (text := repr(value)):
             opaque.append(value)
             return type(value).__name__

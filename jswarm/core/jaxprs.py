@@ -61,3 +61,7 @@ def largest_array(jaxpr: core.ClosedJaxpr, multiple_of: int = 1) -> int:
 
 def has_convolution(jaxpr: core.ClosedJaxpr) -> bool:
     return any(equation.primitive.name == "conv_general_dilated" for equation in equations(jaxpr))
+
+
+def has_callback(jaxpr: core.ClosedJaxpr) -> bool:
+    return any(equation.primitive.name.endswith("_callback") for equation in equations(jaxpr))

@@ -12,7 +12,7 @@ import jax
 from jax.extend import core
 
 from jswarm.core.identity import digest, fingerprint, hashable, is_own
-from jswarm.core.jaxprs import trace
+from jswarm.core.jaxprs import has_callback, trace
 from jswarm.core.struct import Struct, static
 
 _code = jax.make_user_context(default_value=None)
@@ -45,7 +45,7 @@ class Keyed:
         """Compared by the program `use(*args)`, which should exercise all that matters of `value`."""
         jaxpr, result = trace(use, *args)
         text, opaque = fingerprint(jaxpr)
-        return cls((text, tuple(map(cls.of, opaque)), jax.tree.structure((args, result))), value, bool(opaque))
+        return cls((text, tuple(map(cls.of, opaque)), jax.tree.structure((args, result))), value, has_callback(jaxpr))
 
     def digested(self) -> Any:
         return self.value if isinstance(self.key, int) else self.key
@@ -69,7 +69,7 @@ class Traced(Struct):
         inputs, names = [*body.constvars, *body.invars], body.debug_info.with_unknown_names()
         bare = core.Jaxpr([], inputs, body.outvars, body.eqns, body.effects, names)
         text, opaque = fingerprint(bare)
-        program = Keyed((text, tuple(map(Keyed.of, opaque))), bare, bool(opaque))
+        program = Keyed((text, tuple(map(Keyed.of, opaque))), bare, has_callback(jaxpr))
         return cls(program=program, result=(structure, shapes), constants=list(jaxpr.consts))
 
     @property

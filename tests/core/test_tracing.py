@@ -39,3 +39,8 @@ def test_optax_transformations_are_compared_by_effect():
         return Keyed.by_effect(transformation, lambda x: transformation.update(x, transformation.init(x)), X)
 
     assert keyed(optax.adam(0.1)) == keyed(optax.adam(0.1)) != keyed(optax.adam(0.2))
+
+
+def test_only_a_callback_counts_as_calling_back():
+    assert Traced.of(jax.jit(lambda x: jax.pure_callback(np.sin, x, x)), X).calls_back
+    assert not Traced.of(lambda x: jnp.cumsum(x) + jax.random.normal(jax.random.key(0)), X).calls_back
