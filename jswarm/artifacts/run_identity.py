@@ -23,6 +23,11 @@ _VERSION_1_KINDS = {"Swarm": "pso", "Search": "swarm"}
 
 
 def describe(job: Job[Any], narrow: bool = True) -> dict[str, str]:
+    rules = {name: getattr(job.stopping, name) for name in ("steps", "evaluations", "target", "patience")}
+    return describe_parts(job.identity() | rules, narrow)
+
+
+def describe_parts(parts: Mapping[str, Any], narrow: bool = True) -> dict[str, str]:
     """With `narrow`, numbers count as JAX will hold them, so that NumPy's and JAX's arrays are alike."""
 
     def described(name: str, value: Any) -> dict[str, str]:
@@ -41,8 +46,7 @@ def describe(job: Job[Any], narrow: bool = True) -> dict[str, str]:
     def each(prefix: str, parts: Mapping[Any, Any]) -> dict[str, str]:
         return {key: text for name, part in parts.items() for key, text in described(f"{prefix}{name}", part).items()}
 
-    rules = {name: getattr(job.stopping, name) for name in ("steps", "evaluations", "target", "patience")}
-    return each("", job.identity() | rules)
+    return each("", parts)
 
 
 def _code(name: str, value: Any) -> dict[str, str]:
