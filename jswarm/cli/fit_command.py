@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from jswarm.artifacts import run_folder
+from jswarm.backend.heap import share_one_heap
 from jswarm.cli.fit_report import describe_image_scores, describe_table_scores
 from jswarm.cli.terminal import note, progress_bar
 from jswarm.core.text import listing, printable
@@ -116,6 +117,7 @@ def _find_table(source: str, data_dir: Path | None) -> str | None:
 def _fit_table(
     source: str, reading: dict[str, Any], choices: dict[str, Any], seed: int, seeds: int | None, out: Path | None
 ) -> dict[str, Any]:
+    share_one_heap()
     import pandas as pd
 
     from jswarm.artifacts.spreadsheet import write_csv

@@ -40,6 +40,9 @@ class Pool:
         """Starts `function(*args)` once a slot is free."""
         return self._watchers.submit(self._call, args)
 
+    def warm_up(self) -> None:
+        """Starts the workers now, and not at their first calls."""
+
     def _call(self, args: tuple[Any, ...]) -> Any:
         raise NotImplementedError
 
@@ -76,25 +79,32 @@ class _Processes(Pool):
         self._executors: dict[int, Any] = {}
         self._lock = threading.Lock()
 
-    def _call(self, args: tuple[Any, ...]) -> Any:
-        slot = threading.get_ident()
+    def warm_up(self) -> None:
+        for _ in range(self.slots):
+            self._watchers.submit(self._own_executor)
+
+    def _own_executor(self) -> Any:
+        """That of this thread, with the function loaded: imports do not count against the timeout."""
         with self._lock:
             if self._closed:
                 raise BrokenExecutor("the pool is closed")
-            if fresh := slot not in self._executors:
+            if fresh := threading.get_ident() not in self._executors:
                 start = {"initializer": _begin, "initargs": (self._pickled, os.getpid()), "env": self._environment}
-                self._executors[slot] = loky.ProcessPoolExecutor(1, **start)
-            executor = self._executors[slot]
+                self._executors[threading.get_ident()] = executor = loky.ProcessPoolExecutor(1, **start)
+                loading = executor.submit(_load)
+        if fresh and (error := loading.exception()):
+            self._executors.pop(threading.get_ident()).shutdown(kill_workers=True)
+            raise BrokenExecutor(f"a worker could not load the function: {error!r}") from error
+        return self._executors[threading.get_ident()]
+
+    def _call(self, args: tuple[Any, ...]) -> Any:
         try:
-            # The imports of a new process do not count against the timeout.
-            if fresh and (error := executor.submit(_load).exception()):
-                raise BrokenExecutor(f"a worker could not load the function: {error!r}") from error
-            if wait([future := executor.submit(_run, *args)], self._timeout).done:
+            if wait([future := self._own_executor().submit(_run, *args)], self._timeout).done:
                 return future.result()
             failure: Exception = self._overdue()
         except loky.process_executor.TerminatedWorkerError:
             failure = WorkerDied("the call ended its process")
-        self._executors.pop(slot).shutdown(kill_workers=True)
+        self._executors.pop(threading.get_ident()).shutdown(kill_workers=True)
         raise failure
 
     def close(self) -> None:
@@ -145,7 +155,7 @@ def open_pool(workers: Any, function: Callable[..., Any] | None = None, timeout:
     if (
         isinstance(workers, bool)
         or not isinstance(workers, Integral)
-        or not (workers == -1 or 0 < workers <= MOST_PROCESSES)
+        or not (workers == -1 or 0 < int(workers) <= MOST_PROCESSES)
     ):
         raise ValueError(
             f"workers is from 1 to {MOST_PROCESSES} processes, -1 for all cores, or an executor; not {workers!r}"
@@ -184,7 +194,7 @@ def _begin(pickled: bytes, parent: int) -> None:
 
 def _load() -> None:
     if "function" not in _held:
-        _held["function"] = cloudpickle.loads(_held.pop("pickled"))
+        _held["function"] = cloudpickle.loads(_held["pickled"])
 
 
 def _run(*args: Any) -> Any:

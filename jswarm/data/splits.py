@@ -93,8 +93,8 @@ def _as_floats(x: ArrayLike) -> jax.Array:
 
 
 def _as_targets(y: ArrayLike) -> jax.Array:
-    if not isinstance(y, jax.Array) and np.size(y := np.asarray(y)) and y.dtype.kind in "fiu":
-        rounding = np.abs(y.astype(jax.dtypes.canonicalize_dtype(y.dtype)).astype(np.float64) - y).max(axis=0)
-        if (rounding > y.std(axis=0) / 100).any() and np.ptp(y):
+    if not isinstance(y, jax.Array) and (exact := np.asarray(y)).size and exact.dtype.kind in "fiu":
+        held = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype)).astype(np.float64)
+        if (np.abs(held - exact) > exact.std() / 100).any() and np.ptp(exact):
             raise ValueError("y varies too little for its size to be held in 32 bits; subtract its mean first")
-    return jnp.asarray(y)
+    return jnp.asarray(y if isinstance(y, jax.Array) else exact)

@@ -25,7 +25,7 @@ _SWARM_WEIGHTS, _SWARM_ROWS = 80, 256
 # With no more rows than these, a validation part is too noisy to choose anything on.
 _VALIDATION_ROWS = {"classification": 512, "regression": 128}
 _WIDE_ROWS, _LARGE_ROWS = 768, 16_384
-_FULL_BATCH_CELLS = 40_000
+_FULL_BATCH_CELLS, _SHARED_CELLS = 40_000, 10_000_000
 _HYBRID_UPDATES = 10
 # The full network is trained this many times as long as each pruned one.
 _FIRST_PERIODS = 4
@@ -93,6 +93,7 @@ class TableSettings:
         weight_decay: The user's own, against the mean loss, in place of those.
         judge: What chooses the width. The "loop" charges a price for each weight, which suits rows that outnumber
             the weights; else the training "objective" does, or a "validation" part, which chooses the penalty too.
+        least_rows: What splits are padded to, where a second compilation for all the rows would cost more.
     """
 
     loop: TableLoop
@@ -102,6 +103,7 @@ class TableSettings:
     penalties: tuple[float, ...] = (0.0,)
     weight_decay: float | None = None
     judge: str = "loop"
+    least_rows: int = 0
 
     @property
     def sparse(self) -> bool:
@@ -185,6 +187,7 @@ def choose_settings(
         penalties = (2.0, 20.0)
     else:
         penalties = (0.05, 0.4, 3.0) if task == "classification" else (0.1, 1.0, 6.0)
+    shared["least_rows"] = size if sparse or (large and size * inputs < _SHARED_CELLS) else 0
     judge = "validation" if validate else "loop" if tiny else "objective"
     return TableSettings(loop=loop, penalties=penalties, weight_decay=weight_decay, judge=judge, **shared)
 

@@ -113,7 +113,7 @@ def _walk(loop: TableLoop, run: dict[str, jax.Array]) -> dict[str, Any]:
 
 
 def _walk_all(runs: list[_Attempt], settings: TableSettings, progress: Callable[..., None]) -> list[dict[str, Any]]:
-    size = padded_size(max(len(run.y) for run in runs))
+    size = max(padded_size(max(len(run.y) for run in runs)), settings.least_rows)
     # Splits and folds can differ in their rare categories, so spare inputs stay 0.
     shape = (2, len(runs[0].encoder.categories)) if settings.sparse else (settings.padded_inputs,)
     x = np.zeros((len(runs), size, *shape), np.float32)
@@ -123,8 +123,12 @@ def _walk_all(runs: list[_Attempt], settings: TableSettings, progress: Callable[
         rows, own = len(run.y), run.x
         if not isinstance(own, np.ndarray):
             own = np.stack([own.indices.reshape(rows, -1), own.data.reshape(rows, -1)], axis=1, dtype=np.float32)
-        x[place, :rows, ..., : own.shape[-1]], y[place, :rows], weights[place, :rows] = own, run.y, 1
-        weights[place, run.held_out] = 0
+        # Batches would be wasted on much padding, so there the rows repeat and share their weight.
+        source = np.arange(size if settings.least_rows else rows) % rows
+        shares = 1 / np.bincount(source)
+        shares[run.held_out] = 0
+        filled = place, slice(len(source))
+        x[*filled, ..., : own.shape[-1]], y[filled], weights[filled] = own[source], run.y[source], shares[source]
     seeds = np.array([run.seed for run in runs], np.uint32)
     decays = np.array([run.decay(settings) for run in runs], np.float32)
     stacked = {"x": x, "y": y, "weights": weights, "seed": seeds, "decay": decays}

@@ -20,7 +20,7 @@ from jswarm.plots import fits as fit_plots
 
 QUICK = ["--trainer", "gradient", "--hidden", "4", "--steps", "210", "--seeds", "2"]
 LABELS = ["-1", "=1+1", "[red]$x^$"]
-STORED = Path(__file__).parents[1] / "formats" / "table-1"
+STORED = Path(__file__).parents[1] / "formats"
 
 
 @pytest.fixture
@@ -145,10 +145,15 @@ def test_a_regression_without_a_header_is_predicted_by_position(jswarm_says, tmp
     assert_refused(jswarm_says("predict", tmp_path / "r", tmp_path / "new.csv"), "but it has 4")
 
 
-def test_a_folder_of_the_first_format_still_predicts():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_format_still_predicts(version):
     flowers = pd.DataFrame([[5.1, 3.5, 1.4, 0.2], [5.5, 2.4, 3.8, 1.1], [7.7, 3.0, 6.1, 2.3]])
     flowers.columns = ["sepal_length", "sepal_width", "petal_length", "petal_width"]
-    assert jswarm.TableModel.load(STORED).predict(flowers).tolist() == ["setosa", "versicolor", "virginica"]
+    assert jswarm.TableModel.load(STORED / f"table-{version}").predict(flowers).tolist() == [
+        "setosa",
+        "versicolor",
+        "virginica",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -116,8 +116,10 @@ def test_the_swarm_recipe_learns_without_gradients():
     assert recipe.train((x, y), jax.random.key(0)).loss < 0.3
 
 
-def test_a_saved_model_of_the_first_version_opens():
-    model = jswarm.ImageModel.load(Path(__file__).parents[1] / "formats" / "images-1")
+@pytest.mark.parametrize(("version", "white"), [(1, 65535), (2, 4095)])
+def test_a_saved_model_of_each_version_opens(version, white):
+    model = jswarm.ImageModel.load(Path(__file__).parents[1] / "formats" / f"images-{version}")
+    assert model.prepare([Image.fromarray(np.full((2, 2), white // 5, np.uint16))]).max() == 51
     assert (model.labels, model.preparation) == (("dark", "light"), Preparation((2, 2, 1)))
     assert model.predict([Image.new("RGB", (9, 5), "white"), np.zeros((3, 3), np.uint8)]).tolist() == ["light", "dark"]
     with pytest.raises(ValueError, match="must be uint8"):

@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -57,3 +59,14 @@ def test_a_metric_moves_the_decision_toward_the_rare_class():
     plain, balanced = (jswarm.SwarmClassifier(metric=m, **QUICK).fit(x, y) for m in ("accuracy", "balanced_accuracy"))
     np.testing.assert_array_equal(balanced.predict(x), plain.predict_proba(x)[:, 1] > y.mean())
     assert balanced.predict(x).sum() > plain.predict(x).sum()
+
+
+def test_an_estimator_is_a_model_to_train_and_prune():
+    x, y = jswarm.load_dataset("iris")
+    classifier = jswarm.SwarmClassifier(**QUICK).fit(x[::2], y[::2])
+    model = classifier.model_
+    encoded = ((x - model.encoder.mean) / model.encoder.scale).astype(np.float32)
+    same = jswarm.prune(classifier, None, encoded, keep=1.0)
+    np.testing.assert_allclose(same.predict(encoded), model.outputs(encoded), atol=1e-4)
+    fit = jswarm.train(model, (encoded, y), jax.random.key(0), optimizer=optax.sgd(0.0), steps=1)
+    np.testing.assert_array_equal(fit.predict(encoded).argmax(axis=1), classifier.predict(x))

@@ -91,6 +91,9 @@ def test_rows_that_repeat_by_chance_are_no_copies(pose):
 def test_a_measurement_that_the_file_is_sorted_by_is_kept(pose, houses):
     frame = houses.assign(area=np.arange(120) ** 2 + 500, price=lambda rows: rows.price + 30 * rows.area)
     assert pose(frame).left_out == {}
+    km = np.random.default_rng(0).integers(100, 1500, 120)
+    frame = houses.assign(km=km, y=km > 1000)
+    assert pose(frame).left_out == pose(frame.sort_values("km")).left_out == {}
 
 
 def test_a_study_draws_the_split_of_fit_with_its_scaling(pose):
@@ -161,10 +164,12 @@ def test_what_is_far(values, usual):
 
 
 def test_many_categories_stay_sparse_and_are_learned():
-    codes = np.random.default_rng(0).integers(100, size=(6000, 4))
+    codes = np.random.default_rng(0).integers(100, size=(13_500, 4))
     frame, y = pd.DataFrame(codes).add_prefix("c").map("v{}".format), codes[:, 0] % 2
-    classifier = jswarm.SwarmClassifier(4, trainer="gradient", steps=210, weight_decay=1e-4).fit(frame[:5500], y[:5500])
+    classifier = jswarm.SwarmClassifier(4, trainer="gradient", steps=210, weight_decay=1e-4).fit(
+        frame[:13_000], y[:13_000]
+    )
     model = classifier.model_
-    assert model.encoder.sparse and classifier.score(frame[5500:], y[5500:]) == 1
+    assert model.encoder.sparse and classifier.score(frame[13_000:], y[13_000:]) == 1
     dense = model.network.apply(model.variables, model.encoder.expand(frame[:50]).astype(np.float32))
     np.testing.assert_allclose(jax.nn.softmax(dense), model.predict_proba(frame[:50]), atol=1e-5)

@@ -17,7 +17,7 @@ MOST_CATEGORIES = 100
 # Far beyond any real input, and small enough that sums in float32 stay finite.
 FARTHEST = 1e12
 # Inputs are kept sparse from this many to a column, and this many in all the rows.
-_SPARSE_RATIO, _SPARSE_CELLS = 6, 2_000_000
+_SPARSE_RATIO, _SPARSE_CELLS = 3, 5_000_000
 
 type Columns = Mapping[str, Column]
 type Encoded = np.ndarray | csr_array
@@ -144,7 +144,7 @@ class Encoder:
         place = 0
         for name, places, values in self._entries(columns):
             categories = self.categories[name]
-            for _ in categories or [None]:
+            for _ in range(1 if categories is None else len(categories)):
                 yield place, values if categories is None else values & (places == place)
                 place += 1
 

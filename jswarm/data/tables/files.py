@@ -99,8 +99,8 @@ def open_table(
         raise ValueError(f"{path}: {error}") from error
     # One column shows nothing of the program that wrote it.
     separator = separator if frame.shape[1] > 1 else None
-    markers = ([given] if isinstance(given, str) else list(given) for given in (missing, not_missing))
-    return Table(frame, Dialect((), header, *markers, separator, decimal, encoding), earlier, notes)
+    gaps, values = ([given] if isinstance(given, str) else list(given) for given in (missing, not_missing))
+    return Table(frame, Dialect((), header, gaps, values, separator, decimal, encoding), earlier, notes)
 
 
 def _encoding(data: bytes, earlier: str | None) -> str:

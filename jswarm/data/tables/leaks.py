@@ -26,7 +26,7 @@ def without_sums(table: Table, ignored: Collection[str] = ()) -> Table:
     if not len(sums := np.setdiff1d(np.arange(len(values)), rows)):
         return table
     others = f", and {len(sums) - 1:,} more" if len(sums) > 1 else ""
-    note = f"Left out as a total of other rows: {table.place(sums[0])}{others}."
+    note = f"Left out as a total of other rows: {table.place(int(sums[0]))}{others}."
     return replace(table, frame=table.frame.take(rows), notes=[*table.notes, note])
 
 
@@ -99,8 +99,8 @@ def find_counters(columns: Mapping[str, Column], y: np.ndarray) -> list[str]:
     """
     signs = {}
     for name, column in columns.items():
-        if isinstance(column, np.ndarray) and all_differ(values := column[~np.isnan(column)]):
-            packed = len(values) > 15 * max(np.median(np.diff(np.sort(values))), 1)
+        if isinstance(column, np.ndarray) and all_differ(values := column[~np.isnan(column)], share=0.99):
+            packed = np.median(np.diff(np.sort(values))) <= min(3, len(values) / 15)
             signs[name] = int(packed) + (abs(np.sign(np.diff(values)).mean()) > 0.8)
     if not (suspects := [name for name in signs if signs[name]]):
         return []
@@ -109,9 +109,9 @@ def find_counters(columns: Mapping[str, Column], y: np.ndarray) -> list[str]:
     return [name for name in suspects if signs[name] == 2 or _in_order(y[np.argsort(columns[name])])]
 
 
-def all_differ(values: np.ndarray) -> bool:
+def all_differ(values: np.ndarray, share: float = 0.9) -> bool:
     """Whether these are many whole numbers, nearly all different."""
-    return len(values) >= 10 and (values == values.round()).all() and len(pd.unique(values)) >= 0.9 * len(values)
+    return len(values) >= 10 and (values == values.round()).all() and len(pd.unique(values)) >= share * len(values)
 
 
 def _in_order(y: np.ndarray) -> bool:
