@@ -25,7 +25,8 @@ def main(splits, _):
         {"reading": list(READINGS)[1:4], "method": "SMPSO-CPA", "e1": PAPER.cut_below},
         {"reading": "all three", "method": list(TRAINERS), "e1": PAPER.cut_below},
         {"reading": "350 training rows", "method": list(TRAINERS)[1:], "e1": PAPER.cut_below},
-        {"reading": "ours", "method": list(TRAINERS), "e1": 10 * PAPER.cut_below},
+        {"reading": "ours", "method": list(TRAINERS), "e1": [1e-3, 2e-3, 5e-3]},
+        {"reading": "350 training rows", "method": list(TRAINERS), "e1": 1e-3},
     ]
     runs = saved(jswarm.sweep, "readings", run, splits, grid)
     show("Wisconsin under other readings", jswarm.summarize(runs, ["units", "accuracy", "reached_e1"]))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jswarm.core.jaxprs import bind, trace
+from jswarm.backend.device import apart
+from jswarm.core.jaxprs import bind, interpret, trace
 from jswarm.core.keys import fast_key
 
 _NAMES = (
@@ -82,4 +83,11 @@ def _prepare(jaxpr: core.ClosedJaxpr, seen: dict[tuple, tuple]) -> Landscape:
             seen[same] = bind(equation, *inputs), inputs
         known.update(zip(equation.outvars, seen[same][0], strict=True))
     rest = core.Jaxpr([], [*known, *body.invars], body.outvars, later, debug_info=body.debug_info.with_unknown_names())
-    return lambda x: jax.core.eval_jaxpr(rest, [], *known.values(), x)[0]
+    return lambda x: interpret(core.ClosedJaxpr(rest, []), [*known.values(), x], _waves_apart)[0]
+
+
+def _waves_apart(equation: core.JaxprEqn, *inputs: Any) -> list[Any]:
+    # Fused with their neighbours, sines are not vectorised, and a function takes up to eight times as long.
+    return (
+        apart(bind(equation, *apart(inputs))) if equation.primitive.name in ("sin", "cos") else bind(equation, *inputs)
+    )

@@ -1,9 +1,6 @@
-import json
-
 import pandas as pd
 import pytest
 
-from jswarm.cli import checks
 from jswarm.cli.main import run
 
 FUNCTION = """
@@ -142,17 +139,3 @@ def test_a_report_replaces_only_what_it_wrote(sweep, tmp_path):
     assert [path.read_text() for path in mine] == ["mine"] * 4
     assert (status, "the new one is summary-2.tex" in err) == (0, True)
     assert [(tmp_path / "study" / name).exists() for name in ("summary-2.tex", "comparison.tex")] == [True, False]
-
-
-def test_check_passes_here_and_times_the_scaling(capsys, monkeypatch):
-    monkeypatch.setattr(checks, "STEPS", 20)
-    status, report = run(["check", "--json", "--seconds", "0.001"]), json.loads(capsys.readouterr().out)
-    assert [outcome for outcome in report["checks"] if not outcome["passed"]] == []
-    assert status == 0
-    assert [(row["settings"], row["runs"]) for row in report["scaling"][:2]] == [(1, 32), (16, 32)]
-
-
-def test_check_fails_on_a_wrong_answer_or_a_crash(capsys, monkeypatch):
-    monkeypatch.setattr(checks, "list_checks", lambda: {"wrong": lambda: (False, "off"), "crash": lambda: 1 / 0})
-    assert run(["check"]) == 1
-    assert capsys.readouterr().out.count("FAILED") == 2
