@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jswarm.backend.device import apart
+from jswarm.backend.device import apart, tuned_for_cpu
+from jswarm.backend.kernels import small_product
 from jswarm.core.jaxprs import bind, interpret, trace
 from jswarm.core.keys import fast_key
 
@@ -83,10 +84,13 @@ def _prepare(jaxpr: core.ClosedJaxpr, seen: dict[tuple, tuple]) -> Landscape:
             seen[same] = bind(equation, *inputs), inputs
         known.update(zip(equation.outvars, seen[same][0], strict=True))
     rest = core.Jaxpr([], [*known, *body.invars], body.outvars, later, debug_info=body.debug_info.with_unknown_names())
-    return lambda x: interpret(core.ClosedJaxpr(rest, []), [*known.values(), x], _waves_apart)[0]
+    return lambda x: interpret(core.ClosedJaxpr(rest, []), [*known.values(), x], _tuned)[0]
 
 
-def _waves_apart(equation: core.JaxprEqn, *inputs: Any) -> list[Any]:
+def _tuned(equation: core.JaxprEqn, *inputs: Any) -> list[Any]:
+    plain_product = equation.params.get("dimension_numbers") == (((1,), (0,)), ((), ()))
+    if plain_product and inputs[0].ndim == inputs[1].ndim == 2 and tuned_for_cpu():
+        return [small_product(inputs[1].T, inputs[0].T, equation.params["precision"]).T]
     # Fused with their neighbours, sines are not vectorised, and a function takes up to eight times as long.
     return (
         apart(bind(equation, *apart(inputs))) if equation.primitive.name in ("sin", "cos") else bind(equation, *inputs)

@@ -16,7 +16,7 @@ from jswarm.core.trees import is_traced
 from jswarm.fitting.bbob import LABELS, bbob
 from jswarm.swarm.minimize import minimize
 from jswarm.swarm.optimizer import Optimizer
-from jswarm.sweeps.problems import TARGETS
+from jswarm.sweeps.results import TARGETS
 from jswarm.sweeps.sweep import sweep
 
 SOLVED = 1e-8

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from jswarm.plots.figures import COLOURS, add_legend, literal, new_figure, open_axes, readable, series_style
 from jswarm.plots.sweeps import MOST_POINTS, split_series
-from jswarm.sweeps.problems import TARGETS, first_hits
+from jswarm.sweeps.problems import first_hits
+from jswarm.sweeps.results import TARGETS
 from jswarm.sweeps.statistics import WITHOUT, Names, name_setting, require_columns
 
 _VERDICT_COLOURS = {"helps": COLOURS[0], "hurts": COLOURS[1]}

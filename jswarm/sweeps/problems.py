@@ -20,8 +20,6 @@ from jswarm.sweeps.statistics import (
 )
 from jswarm.sweeps.tables import ResultCell
 
-# COCO's 51 targets for the error: five to a decade.
-TARGETS = np.logspace(2, -8, 51)
 _MARKS = {"better": "+", UNCLEAR: "=", "worse": "-", TOO_FEW: "?"}
 
 

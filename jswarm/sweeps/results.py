@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+# COCO's 51 targets for the error: five to a decade.
+TARGETS = np.logspace(2, -8, 51)
+
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
