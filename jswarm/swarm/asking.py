@@ -15,6 +15,7 @@ from jswarm.swarm.scores import Scores, split_losses, with_remainders
 from jswarm.swarm.shapes import Points
 from jswarm.swarm.space import Space
 from jswarm.swarm.state import State
+from jswarm.swarm.variables import with_options
 
 
 @jax.jit
@@ -24,7 +25,9 @@ def stacked(space: Space, *points: Points) -> Any:
 
 
 def handed_out(points: Any, wanted: np.ndarray | None) -> Any:
-    return points if wanted is None else jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[wanted]), points)
+    if wanted is not None:
+        points = jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[wanted]), points)
+    return with_options(points)
 
 
 def taken_in(state: State, losses: Any, violations: Any, wanted: np.ndarray | None, total: int) -> tuple[State, Scores]:

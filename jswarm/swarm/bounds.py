@@ -53,7 +53,7 @@ def held_inside(bounds: Bounds, params: Any) -> Bounds:
     lower, upper = (for_each_leaf(side, params, "bounds") for side in bounds)
     if is_traced(bounds):
         return bounds
-    pairs = [_inward(*pair) for pair in zip(lower, upper, strict=True)]
+    pairs = [inward(*pair) for pair in zip(lower, upper, strict=True)]
     shared = all(bound is side[0] for side in (lower, upper) for bound in side)
     if shared and pairs[0][0].ndim == pairs[0][1].ndim == 0:
         return pairs[0]
@@ -61,7 +61,9 @@ def held_inside(bounds: Bounds, params: Any) -> Bounds:
     return low, high
 
 
-def _inward(low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
+def inward(low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Two bounds as the nearest of JAX's floats that are not outside them."""
+
     def side(bound: Any, open_end: float) -> tuple[np.ndarray, np.ndarray]:
         exact = np.asarray(bound)
         if exact.dtype.kind == "O":

@@ -1,11 +1,12 @@
 """Comprehensive learning PSO (Liang, Qin, Suganthan and Baskar 2006)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jswarm.swarm.keywords import CLPSOKeywords
 from jswarm.swarm.pso import Swarm
 from jswarm.swarm.settings import require_number
 from jswarm.swarm.shapes import Points
@@ -57,7 +58,7 @@ class CLPSO(Swarm):
         return jnp.where(learns | (forced & ~learns.any(axis=1, keepdims=True)), winners, own)
 
 
-def clpso(particles: int = 40, **settings: Any) -> CLPSO:
+def clpso(particles: int = 40, **settings: Unpack[CLPSOKeywords]) -> CLPSO:
     """Comprehensive learning PSO. It takes `refresh_after`, and every setting of `Swarm` and `Optimizer`.
 
     >>> jswarm.clpso(20, refresh_after=5).refresh_after

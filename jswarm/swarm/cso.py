@@ -1,11 +1,12 @@
 """The competitive swarm optimiser (Cheng and Jin 2015)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from jswarm.backend.draws import uniform_pair
+from jswarm.swarm.keywords import CSOKeywords
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.settings import require_number
 from jswarm.swarm.shapes import Scalar
@@ -61,7 +62,7 @@ class CSO(Optimizer):
         )
 
 
-def cso(particles: int = 100, **settings: Any) -> CSO:
+def cso(particles: int = 100, **settings: Unpack[CSOKeywords]) -> CSO:
     """The competitive swarm, for thousands of dimensions. It takes `social`, and every setting of `Optimizer`.
 
     >>> jswarm.cso(100).round_sizes(noisy=False)[0]

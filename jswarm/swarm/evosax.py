@@ -1,12 +1,13 @@
 """Any evosax algorithm in the place of a swarm."""
 
 import inspect
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from jswarm.core.struct import Struct, static
+from jswarm.swarm.keywords import OptimizerKeywords
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.shapes import Point
 from jswarm.swarm.state import State
@@ -89,7 +90,7 @@ def from_evosax(
     *,
     params: dict[str, Any] | None = None,
     options: dict[str, Any] | None = None,
-    **settings: Any,
+    **settings: Unpack[OptimizerKeywords],
 ) -> Evosax:
     """An evosax algorithm, such as `evosax.algorithms.CMA_ES`, as an optimiser for `minimize` and `train`.
 

@@ -1,6 +1,5 @@
 """`minimize`: a whole run in one call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,43 +7,29 @@ import jax
 import jax.numpy as jnp
 
 from jswarm.backend.compiling import tuning_for
-from jswarm.backend.device import exact_products, following
+from jswarm.backend.device import following
+from jswarm.core.driver import Callback, Job, Run, Store, drive
+from jswarm.core.history import Record
 from jswarm.core.jaxprs import largest_array
 from jswarm.core.keys import fast_key
-from jswarm.core.driver import Callback, Job, Run, Stopping, Store, drive
-from jswarm.core.history import Record
-from jswarm.core.struct import Struct, static
+from jswarm.core.struct import static
 from jswarm.core.tracing import Traced
 from jswarm.core.trees import frozen_flags
+from jswarm.swarm.bounds import check_start
+from jswarm.swarm.default import default_optimizer
 from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.problem import Constraints, constraint_values, stopping_for, traced_at
 from jswarm.swarm.pso import default_swarm
+from jswarm.swarm.relay import Relay
+from jswarm.swarm.result import Result
 from jswarm.swarm.scores import Scores
 from jswarm.swarm.scoring import as_scores
+from jswarm.swarm.settings import require_number
 from jswarm.swarm.state import State
+from jswarm.swarm.variables import coded, is_variable, with_options
 
 
-class Result(Struct):
-    """What `minimize` found.
-
-    Attributes:
-        params: The best point, with the structure, shapes and dtypes of the start.
-        loss: Its loss.
-        violation: By how much it breaks the constraints: 0 if it is feasible.
-        history: An array by step for "loss", "mean_loss", "diversity", "evaluations", the counts of mutations and
-            restarts, and "positions" if asked for. After an early stop the last entry repeats.
-        steps: The steps taken.
-        evaluations: The calls of the loss.
-    """
-
-    params: Any
-    loss: jax.Array
-    violation: jax.Array
-    history: Record
-    steps: jax.Array
-    evaluations: jax.Array
-
-
-class _Search(Job[Result]):
+class _Minimization(Job[Result]):
     optimizer: Optimizer
     loss: Traced
     params: Any
@@ -55,34 +40,33 @@ class _Search(Job[Result]):
 
     def start(self) -> tuple[jax.Array, State]:
         start_key, loop_key = jax.random.split(fast_key(self.key))
-        frozen = jax.tree.unflatten(jax.tree.structure(self.params), self.frozen)
-        constrained = self.loss.shapes.violation is not None
-        steps = self.stopping.steps
+        values = self.loss.shapes.constraints
         return loop_key, self.optimizer.init(
-            start_key, self.params, steps, frozen=frozen, noisy=self.noisy, constrained=constrained
+            start_key,
+            self.params,
+            self.stopping.steps,
+            frozen=jax.tree.unflatten(jax.tree.structure(coded(self.params)), self.frozen),
+            noisy=self.noisy,
+            constrained=0 if values is None else len(values),
+            evaluations=self.stopping.evaluations,
         )
 
     def step(self, key: jax.Array, state: State) -> tuple[State, Record]:
         moved, info = self.optimizer.step(key, state, self.loss)
-        return moved, info.record() | ({"positions": state.positions} if self.positions else {})
+        scored = moved if isinstance(self.optimizer, Relay) else state
+        return moved, info.record() | ({"positions": scored.positions} if self.positions else {})
 
     def cost(self, state: State) -> Any:
         return self.optimizer.cost(state)
 
     def finish(self, run: Run) -> Result:
-        state = run.state
-        violation = state.best_score.violation
-        return Result(
-            params=state.params,
-            loss=state.loss,
-            violation=jnp.zeros_like(state.loss) if violation is None else violation,
-            history=run.history,
-            steps=run.taken,
-            evaluations=state.evaluations,
-        )
+        return Result.of(self.optimizer, run.state, run.history, run.taken)
 
     def identity(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("optimizer", "loss", "params", "key", "frozen", "noisy", "positions")}
+        named = {name: getattr(self, name) for name in ("optimizer", "loss", "key", "frozen", "noisy", "positions")}
+        variables = filter(is_variable, jax.tree.leaves(self.params, is_leaf=is_variable))
+        ranges = [(type(variable).__name__, variable.low, variable.high) for variable in variables]
+        return named | {"params": coded(self.params)} | ({"ranges": ranges} if ranges else {})
 
     @property
     def calls_back(self) -> bool:
@@ -103,8 +87,10 @@ def minimize(
     evaluations: int | None = None,
     target: Any = None,
     patience: Any = None,
-    bounds: tuple[Any, Any] | None = None,
-    constraints: Callable[[Any], Any] | None = None,
+    bounds: Any = None,
+    constraints: Constraints = None,
+    equalities: Constraints = None,
+    tolerance: float | None = None,
     frozen: Any = False,
     noisy: bool = False,
     keep_positions: bool = False,
@@ -115,51 +101,56 @@ def minimize(
 
     Args:
         loss: A traceable function from a pytree like `params` to one number. NaN counts as the worst loss.
-        params: The starting point, which is particle 0. Integer and boolean leaves are searched as such.
+        params: The starting point, which is scored first. Integer and boolean leaves are searched as such, and a leaf
+            can be a `real`, an `integer` or a `choice`.
         key: A random key.
-        optimizer: By default `default_swarm()`.
-        steps: The most steps; 1,000 if there is no `evaluations` either.
+        optimizer: By default `default_optimizer(...)`, a relay that follows the budget and the variables.
+        steps: The most steps, of 40 evaluations each by default; 1,000 if there is no `evaluations` either.
         evaluations: A budget of calls of the loss, which is never exceeded.
         target: Stop when the loss is this low.
         patience: Stop after this many steps without a new best.
-        bounds: (lower, upper), in place of the optimiser's.
+        bounds: (lower, upper) or a pair for each variable, in place of the optimiser's.
         constraints: A function of the point whose values, any pytree, must all be at most 0.
+        equalities: Likewise, but they must be 0, to within `tolerance`: by default 1e-5, or 1e-8 in 64-bit mode.
         frozen: Leaves to leave alone: a pytree of flags, or a function of a leaf's path.
         noisy: Call `loss(params, key)`, with one key for all the points of a step, and score stored bests again.
         keep_positions: Record every particle's flat position at every step.
         callback: Called now and then with the steps taken and the latest record. Returning True stops the run.
         checkpoint: A `Checkpoint` to save to, and to resume from.
+
+    >>> result = jswarm.minimize(lambda x: jnp.sum((x - 1) ** 2), jnp.zeros(3), key, evaluations=200)
+    >>> print(result.params.round(2), result.stage)
+    [1. 1. 1.] descent
     """
-    optimizer = default_swarm() if optimizer is None else optimizer
+    check_start(coded(params), None, None)
+    require_number("tolerance", tolerance, least=0, optional=True)
+
+    def score(params: Any, *noise: jax.Array) -> Scores:
+        value = as_scores(loss(params, *noise), jnp.result_type(float)).loss
+        return Scores.of(value, constraint_values(constraints, equalities, tolerance, params))
+
+    scored = traced_at(score, params, *([jax.eval_shape(fast_key, key)] if noisy else []))
+    if optimizer is None and checkpoint is not None and checkpoint.held_optimizer() == "pso":
+        # That was the default when 0.2.0 wrote the file.
+        optimizer = default_swarm()
+    elif optimizer is None:
+        count = 0 if scored.shapes.constraints is None else len(scored.shapes.constraints)
+        optimizer = default_optimizer(params, steps, evaluations, constrained=count, noisy=noisy, frozen=frozen)
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must be a swarm such as jswarm.pso(), not {type(optimizer).__name__}")
-    if bounds is not None:
-        optimizer = optimizer.replace(bounds=bounds)
-        optimizer.__post_init__()
-    optimizer = optimizer.checked(params)
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), params)
-    noise = (jax.eval_shape(fast_key, key),) if noisy else ()
-    scored = Traced.of(functools.partial(_score, loss, constraints), shapes, *noise)
-    point_bytes = max(largest_array(scored.program.value), 4 * sum(leaf.size for leaf in jax.tree.leaves(shapes)))
+    optimizer = (optimizer if bounds is None else optimizer.replace(bounds=bounds)).checked(params)
+    point_bytes = max(largest_array(scored.program.value), 4 * sum(map(jnp.size, jax.tree.leaves(params))))
     with following(params, scored):
-        search = _Search(
-            stopping=Stopping.of(steps, evaluations, optimizer.cost_range(noisy), 1000, target=target, patience=patience),
+        search = _Minimization(
+            stopping=stopping_for(optimizer, steps, evaluations, noisy, target=target, patience=patience),
             tuning=tuning_for(optimizer.particles * point_bytes, calls_back=scored.calls_back),
             optimizer=optimizer,
             loss=scored,
             params=params,
             key=key,
-            frozen=frozen_flags(frozen, params),
+            frozen=frozen_flags(frozen, coded(params)),
             noisy=noisy,
             positions=keep_positions,
         )
-        return drive(search, callback, checkpoint)
-
-
-def _score(loss: Callable[..., Any], constraints: Callable[[Any], Any] | None, params: Any, *key: jax.Array) -> Scores:
-    with exact_products():
-        scores = as_scores(loss(params, *key), jnp.result_type(float))
-    if constraints is None:
-        return scores
-    excess = sum(jnp.maximum(values, 0).sum() for values in jax.tree.leaves(constraints(params)))
-    return scores.replace(violation=jnp.asarray(excess, scores.loss.dtype))
+        result = drive(search, callback, checkpoint)
+    return result.replace(params=with_options(result.params))

@@ -13,6 +13,7 @@ from jswarm.backend.device import apart
 from jswarm.core.branching import when
 from jswarm.core.keys import fast_key
 from jswarm.core.struct import Struct, static
+from jswarm.core.tracing import Traced
 from jswarm.core.trees import is_traced, require_count
 from jswarm.swarm import asking
 from jswarm.swarm.bounds import as_bounds, check_start, held_inside
@@ -25,6 +26,7 @@ from jswarm.swarm.shapes import Point, Points, Scalar
 from jswarm.swarm.space import Space
 from jswarm.swarm.spread import scatter
 from jswarm.swarm.state import Info, State
+from jswarm.swarm.variables import called_with_options, coded
 from jswarm.swarm.walls import WALLS, confine
 
 # A swarm holds several arrays of this many numbers, which is tens of gigabytes.
@@ -89,6 +91,11 @@ class Optimizer(Struct):
         """The parts that the settings stand for, and those given."""
         return [*self.parts, *([] if self.restart_after is None else [Restarts(patience=self.restart_after)])]
 
+    @property
+    def stage_names(self) -> tuple[str, ...]:
+        """What a result calls it, or each of its stages."""
+        return (vars(type(self)).get("stored_as") or type(self).__name__,)
+
     def start(self, key: jax.Array, state: State) -> Any:
         """Hook: prepares a newly scattered swarm, at each restart too. It returns the state, or just its `memory`."""
         return state
@@ -113,6 +120,7 @@ class Optimizer(Struct):
 
     def checked(self, params: Any) -> Self:
         """Ready to search from `params`. Call it before `jit` takes the optimiser as an argument, and rounds it."""
+        params = coded(params)
         bounds = self.bounds and held_inside(self.bounds, params)
         check_start(params, bounds, self.spread)
         return self.replace(bounds=bounds)
@@ -126,6 +134,7 @@ class Optimizer(Struct):
         frozen: Any = False,
         noisy: bool = False,
         constrained: bool | int = False,
+        evaluations: Any = None,
     ) -> State:
         """A swarm with `params` as particle 0. Nothing is evaluated.
 
@@ -136,6 +145,7 @@ class Optimizer(Struct):
             frozen: Leaves to leave alone: a pytree of flags, or a function of a leaf's path.
             noisy: Whether a point's loss changes from step to step. Stored bests are then scored again.
             constrained: Whether violations come with the losses, or how many constraints' values do.
+            evaluations: The planned budget, if that ends the run first. A relay's stages have shares of it.
         """
         space = Space.of(params, self.checked(params).bounds, frozen)
         if self.particles * space.dimensions > MOST_COORDINATES:
@@ -171,9 +181,13 @@ class Optimizer(Struct):
     def scorer(self, state: State, loss: Callable[..., Any], *noise: jax.Array) -> Callable[[Point], Scores]:
         """`loss` as a function of a flat point."""
 
+        def scores_at(params: Any) -> Scores:
+            return as_scores(loss(params, *noise), state.loss.dtype).like(state.best_score)
+
         def score(point: Point) -> Scores:
-            scores = as_scores(loss(state.space.unflatten(point), *noise), state.loss.dtype)
-            return scores.like(state.best_score)
+            params = state.space.unflatten(point)
+            # `minimize` has traced its loss with a branch for each choice already.
+            return scores_at(params) if isinstance(loss, Traced) else called_with_options(scores_at, params)
 
         return score
 
@@ -241,16 +255,16 @@ class Optimizer(Struct):
             positions = jnp.where(binary[None], jnp.round(positions), positions)
         state = state.replace(positions=positions, velocities=velocities)
         if flags := [flag for part in self.all_parts if (flag := part.is_spent(state)) is not None]:
-            restart = functools.partial(self.restart, jax.random.fold_in(key, 3))
-            state = when(functools.reduce(jnp.logical_or, flags), restart, state)
+            spent = functools.reduce(jnp.logical_or, flags)
+            state = state.counted("restarts", spent) if "restarts" in state.counts else state
+            state = when(spent, functools.partial(self.scattered, jax.random.fold_in(key, 3)), state)
         return state, info.replace(counts=info.counts | state.counts)
 
-    def restart(self, key: jax.Array, state: State) -> State:
-        """The particles scattered again. The best point and the counts are kept."""
+    def scattered(self, key: jax.Array, state: State) -> State:
+        """New particles for the run that `state` is part of. Its best point and its counts are kept."""
         names = ("space", "noisy", "best", "best_score", "counts", "step", "steps", "evaluations")
-        counted = state.counted("restarts", True) if "restarts" in state.counts else state
         # A noisy best is only known by being scored again, so it has to stay in the swarm.
-        return self._scatter(key, {name: getattr(counted, name) for name in names}, state.best if state.noisy else None)
+        return self._scatter(key, {name: getattr(state, name) for name in names}, state.best if state.noisy else None)
 
     @property
     def _retrier(self) -> Part | None:

@@ -1,8 +1,7 @@
 """The particle swarm update, and its usual settings."""
 
-import dataclasses
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jswarm.backend.draws import uniform_pair
 from jswarm.core.tracing import Traced
 from jswarm.swarm.basis import LearnedBasis
+from jswarm.swarm.keywords import SMPSOKeywords, SwarmKeywords
 from jswarm.swarm.mutations import Mutations
 from jswarm.swarm.neighbourhoods import check_neighbourhood, neighbours_of, social_guides
 from jswarm.swarm.optimizer import Optimizer
@@ -141,7 +141,7 @@ def _redraw_bits(key: jax.Array, state: State, odds: jax.Array) -> State:
     )
 
 
-def pso(particles: int = 40, **settings: Any) -> Swarm:
+def pso(particles: int = 40, **settings: Unpack[SwarmKeywords]) -> Swarm:
     """Plain PSO with constriction coefficients. It takes every setting of `Swarm` and `Optimizer`.
 
     >>> result = jswarm.minimize(lambda x: (x - 2) ** 2, 0.0, key, optimizer=jswarm.pso(10), steps=100)
@@ -151,7 +151,7 @@ def pso(particles: int = 40, **settings: Any) -> Swarm:
     return Swarm(particles=particles, **settings)
 
 
-def smpso(particles: int = 40, **settings: Any) -> Swarm:
+def smpso(particles: int = 40, **settings: Unpack[SMPSOKeywords]) -> Swarm:
     """Staged-mutation PSO (Tu, Zhan and Han 2010), not the multi-objective SMPSO of Nebro and others.
 
     It takes the settings of `Mutations`, `Swarm` and `Optimizer`. The coefficients are the paper's, w = 0.9 and
@@ -160,20 +160,27 @@ def smpso(particles: int = 40, **settings: Any) -> Swarm:
     >>> jswarm.smpso(halve=False).mutations.halve
     False
     """
-    staged = {field.name: settings.pop(field.name) for field in dataclasses.fields(Mutations) if field.name in settings}  # type: ignore[arg-type]
+    rest: dict[str, Any] = dict(settings)
+    staged = {name: rest.pop(name) for name in settings if name in Mutations.__annotations__}
     if staged and "mutations" in settings:
         raise ValueError(f"give {min(staged)} to the Mutations that you pass, as they replace smpso's own")
-    paper = {"inertia": 0.9, "cognitive": 2.0, "social": 2.0, "max_velocity": "auto", "mutations": Mutations(**staged)}
-    return pso(particles, **(paper | settings))
+    paper: dict[str, Any] = {
+        "inertia": 0.9,
+        "cognitive": 2.0,
+        "social": 2.0,
+        "max_velocity": "auto",
+        "mutations": Mutations(**staged),
+    }
+    return pso(particles, **(paper | rest))
 
 
-def default_swarm(particles: int = 40, **settings: Any) -> Swarm:
+def default_swarm(particles: int = 40, **settings: Unpack[SwarmKeywords]) -> Swarm:
     """The strongest swarm here: PSO in a learned basis, led by the best twentieth, with restarts.
 
     >>> jswarm.default_swarm().neighbourhood
     'elite'
     """
-    parts = {"inertia": 0.6, "neighbourhood": "elite", "learn_basis": "auto", "restart_after": 50}
+    parts: SwarmKeywords = {"inertia": 0.6, "neighbourhood": "elite", "learn_basis": "auto", "restart_after": 50}
     return pso(particles, **(parts | settings))
 
 

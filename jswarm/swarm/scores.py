@@ -54,7 +54,7 @@ class Scores(Struct):
     def __getitem__(self, index: Any) -> "Scores":
         return jax.tree.map(lambda values: values[index], self)
 
-    def put(self, rows: jax.Array, new: "Scores") -> "Scores":
+    def put(self, rows: jax.Array | int, new: "Scores") -> "Scores":
         """With `new` at these rows. Rows past the end are dropped."""
         return jax.tree.map(lambda values, part: values.at[rows].set(part, mode="drop"), self, new)
 

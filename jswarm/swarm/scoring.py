@@ -8,10 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jswarm.backend.chunks import map_in_chunks
+from jswarm.backend.device import on_cpu
+from jswarm.core.branching import repeat_while
+from jswarm.core.tracing import Traced
 from jswarm.swarm.scores import Scores
-from jswarm.swarm.shapes import PerParticle, Point, Points
+from jswarm.swarm.shapes import PerParticle, Point, Points, Scalar
 
 type Scorer = Callable[[Point], Scores]
+
+# A batch of any size is scored in blocks of this many points, and the rest one by one.
+_BLOCK = 8
 
 
 def as_scores(value: Any, dtype: Any) -> Scores:
@@ -48,3 +54,48 @@ def score_chosen(
     if count is not None:
         return put(old, indices)
     return jax.lax.fori_loop(0, chosen.sum(), lambda index, scores: put(scores, indices[index, None]), old)
+
+
+def score_first(
+    score: Scorer, points: Points, count: Scalar, chunk: int | None, devices: Sequence[Any] | None
+) -> Scores:
+    """Scores for the first `count` points. The others' mean nothing."""
+    traced = Traced.of(score, points[0])
+    # On a device that scores them side by side, the others cost nothing, and only a callback could tell.
+    if (devices or not on_cpu()) and not traced.calls_back:
+        return score_all(score, points, chunk, devices)
+    scores, done = (
+        jax.tree.map(lambda part: jnp.zeros((len(points), *part.shape), part.dtype), traced.shapes),
+        0 * count,
+    )
+    for size in sorted({min(chunk or _BLOCK, len(points)), 1}, reverse=True):
+
+        def add(carried: tuple[Scores, Scalar], size: int = size) -> tuple[Scores, Scalar]:
+            scores, done = carried
+            new = score_all(score, jax.lax.dynamic_slice_in_dim(points, done, size), chunk, None)
+            return jax.tree.map(
+                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, done, 0), scores, new
+            ), done + size
+
+        scores, done = repeat_while(lambda carried, size=size: carried[1] + size <= count, add, (scores, done))  # type: ignore[misc]
+    return scores
+
+
+def differentiated(score: Scorer, point: Point) -> Callable[[Point], tuple[Scores, jax.Array]] | None:
+    """A function that also gives the slopes of the loss and then of each constraint; None if JAX has none."""
+
+    def values(point: Point) -> tuple[jax.Array, Scores]:
+        scores = score(point)
+        return jnp.hstack(jax.tree.leaves([scores.loss, scores.constraints])), scores
+
+    @jax.jit
+    def with_slopes(point: Point) -> tuple[Scores, jax.Array]:
+        slopes, scores = jax.jacrev(values, has_aux=True)(point)
+        return scores.cleaned(), slopes
+
+    try:
+        jax.eval_shape(with_slopes, point)
+    except (ValueError, TypeError, NotImplementedError):
+        # A callback, a while loop, or an operation with no rule.
+        return None
+    return with_slopes

@@ -11,12 +11,14 @@ from jswarm.core.struct import Struct, static
 from jswarm.core.trees import frozen_flags
 from jswarm.swarm.bounds import for_each_leaf
 from jswarm.swarm.shapes import Point
+from jswarm.swarm.variables import coded, decoded, is_variable
 
 
 class Space(Struct):
     """The searched leaves as one vector. A leaf's dtype says whether it is real, integer or binary.
 
     Attributes:
+        variables: The structure of the user's pytree with its variables, if it has any.
         start: The user's point, inside the bounds.
         lower: The lower wall of each coordinate, or one number for all.
         upper: Likewise. An open side has a far wall, and integers have half a unit more, to round from.
@@ -27,6 +29,7 @@ class Space(Struct):
     leaves: tuple[jax.ShapeDtypeStruct, ...] = static()
     frozen: tuple[bool, ...] = static()
     bounded: bool = static()
+    variables: Any = static()
     fixed: list[jax.Array]
     start: Any = None
     lower: Any = None
@@ -35,7 +38,11 @@ class Space(Struct):
 
     @classmethod
     def of(cls, params: Any, bounds: tuple[Any, Any] | None = None, frozen: Any = False) -> "Space":
+        given, params = params, coded(params)
         values, structure = jax.tree.flatten(params)
+        nodes = jax.tree.leaves(given, is_leaf=is_variable)
+        if any(map(is_variable, nodes)):
+            bounds = _with_ranges(bounds, params, nodes)
         arrays = [jnp.asarray(value) for value in values]
         if any(jnp.iscomplexobj(array) for array in arrays):
             raise ValueError("complex parameters cannot be searched: give the real and imaginary parts as two leaves")
@@ -45,12 +52,13 @@ class Space(Struct):
             leaves=tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays),
             frozen=flags,
             bounded=bounds is not None,
+            variables=jax.tree.structure(given) if any(map(is_variable, nodes)) else None,
             fixed=[array for array, flag in zip(arrays, flags, strict=True) if flag],
         )
         low, high = bounds or (None, None)
         lower, upper = space.per_coordinate(low, "bounds", -math.inf), space.per_coordinate(high, "bounds")
         closed = jnp.isfinite(lower) & jnp.isfinite(upper)
-        start = space.flatten(params)
+        start = space._vector(values)
         # Far beyond the start in any units, and yet short of overflow.
         far = jnp.clip(1e6 * jnp.abs(jnp.clip(start, lower, upper)).max(), space.far, space.largest)
         lower, upper = space._wall(low, -1, far), space._wall(high, 1, far)
@@ -92,17 +100,36 @@ class Space(Struct):
         """Which coordinates are integers or bits, or None if none is."""
         return self._mask([not jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in self.searched])
 
+    @property
+    def reals(self) -> np.ndarray:
+        """The indices of the other coordinates."""
+        return np.arange(self.dimensions) if self.whole is None else np.flatnonzero(~self.whole)
+
+    @property
+    def rounding(self) -> np.ndarray:
+        """The relative precision of each coordinate, or of all."""
+        types = [leaf.dtype if jnp.issubdtype(leaf.dtype, jnp.floating) else self.dtype for leaf in self.searched]
+        each = np.array([float(jnp.finfo(dtype).eps) for dtype in types], self.dtype)
+        return each[0] if (each == each[0]).all() else np.repeat(each, [leaf.size for leaf in self.searched])
+
     def flatten(self, params: Any) -> Point:
-        leaves = self._searched(self.structure.flatten_up_to(params))
-        return jnp.concatenate([jnp.ravel(jnp.asarray(leaf)).astype(self.dtype) for leaf in leaves])
+        """The vector of a pytree such as the loss sees."""
+        values = self.structure.flatten_up_to(params)
+        if self.variables is not None:
+            nodes = jax.tree.leaves(self.variables.unflatten(self.leaves), is_leaf=is_variable)
+            values = [
+                node.code_of(value) if is_variable(node) else value for node, value in zip(nodes, values, strict=True)
+            ]
+        return self._vector(values)
 
     def unflatten(self, vector: Point) -> Any:
         """The pytree at `vector`, with the user's structure, shapes and dtypes."""
         pieces, fixed = iter(jax.lax.split(vector, [leaf.size for leaf in self.searched])), iter(self.fixed)
-        return self.structure.unflatten(
+        values = [
             next(fixed) if flag else _cast(next(pieces).reshape(leaf.shape), leaf.dtype)
             for leaf, flag in zip(self.leaves, self.frozen, strict=True)
-        )
+        ]
+        return self.structure.unflatten(values) if self.variables is None else decoded(self.variables.unflatten(values))
 
     def per_coordinate(self, setting: Any, name: str, default: float = math.inf) -> jax.Array:
         """A number, an array or a pytree as a vector. One number stays one number, which is cheaper to apply."""
@@ -126,6 +153,9 @@ class Space(Struct):
                 raise ValueError(f"{name} has shape {value.shape}, for a parameter of shape {leaf.shape}") from None
         return jnp.concatenate(pieces)
 
+    def _vector(self, values: list[Any]) -> Point:
+        return jnp.concatenate([jnp.ravel(jnp.asarray(leaf)).astype(self.dtype) for leaf in self._searched(values)])
+
     def _mask(self, kinds: list[bool]) -> np.ndarray | None:
         return np.repeat(kinds, [leaf.size for leaf in self.searched]) if any(kinds) else None
 
@@ -144,6 +174,16 @@ class Space(Struct):
         return self._join(
             [wall(value, leaf.dtype) for value, leaf in zip(values, self.searched, strict=True)], "bounds"
         )
+
+
+def _with_ranges(bounds: tuple[Any, Any] | None, params: Any, nodes: list[Any]) -> tuple[Any, Any]:
+    """`bounds` for the plain leaves, and each variable's own."""
+    if bounds is not None and all(map(is_variable, nodes)):
+        raise ValueError("every variable has its own range, so bounds would have no effect")
+    given = zip(*(for_each_leaf(side, params, "bounds") for side in bounds or (None, None)), strict=True)
+    pairs = [node.walls() if is_variable(node) else pair for node, pair in zip(nodes, given, strict=True)]
+    lower, upper = (jax.tree.unflatten(jax.tree.structure(params), side) for side in zip(*pairs, strict=True))
+    return lower, upper
 
 
 def _is_one_number(values: list[Any]) -> bool:

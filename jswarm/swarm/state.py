@@ -9,6 +9,7 @@ from jswarm.core.struct import Struct, static
 from jswarm.swarm.scores import Scores
 from jswarm.swarm.shapes import PerParticle, Point, Points, Scalar
 from jswarm.swarm.space import Space
+from jswarm.swarm.variables import with_options
 
 
 class State(Struct):
@@ -55,7 +56,7 @@ class State(Struct):
     @property
     def params(self) -> Any:
         """The best point so far, as the user's pytree."""
-        return self.space.unflatten(self.best)
+        return with_options(self.space.unflatten(self.best))
 
     @property
     def loss(self) -> Scalar:

@@ -129,15 +129,15 @@ def test_a_checkpoint_resumes_exactly_and_refuses_another_run(tmp_path):
         run("cut")
 
 
-def test_the_default_solves_a_rotated_valley_wherever_the_origin_is():
+def test_the_default_swarm_solves_a_rotated_valley_wherever_the_origin_is():
     valley = jswarm.shifted("ellipsoid", KEY, 6, rotate=True)
 
-    def run(offset, optimizer=None):
+    def run(offset, optimizer):
         centre = np.float32([offset] * 6)
         bounds = (centre - 5, centre + 5)
         return jswarm.minimize(lambda x: valley(x - centre), centre, KEY, optimizer=optimizer, bounds=bounds).loss
 
-    assert max(run(0), run(100)) < 1e-2
+    assert max(run(0, jswarm.default_swarm()), run(100, jswarm.default_swarm())) < 1e-2
     assert run(0, jswarm.pso()) > 1
 
 
@@ -189,10 +189,12 @@ def test_ranks_put_feasible_points_first(count, seed):
         ({"loss": lambda x: (x[0], x)}, "one number, not a tuple"),
         ({"bounds": (1, 0)}, "lower <= upper"),
         ({"bounds": (np.zeros(3), 1)}, r"bounds has shape \(3,\)"),
-        ({"params": {"a": 0.0}, "bounds": ({"b": 0}, 1)}, "shaped like the parameters"),
+        ({"params": {"a": 0.0}, "loss": lambda p: p["a"], "bounds": ({"b": 0}, 1)}, "shaped like the parameters"),
         ({"params": jnp.array([np.nan])}, "holds NaN"),
         ({"params": {}, "loss": lambda x: 0.0}, "nothing to optimise"),
-        ({"evaluations": 39}, "less than the 40"),
+        ({"evaluations": 39, "optimizer": jswarm.pso()}, "less than the 40"),
+        ({"loss": lambda x: float(x[0])}, "workers=1"),
+        ({"constraints": lambda x: x[0] <= 3}, "not a truth"),
         ({"steps": 0}, "steps must be a whole number"),
         ({"key": 0}, "random key"),
         ({"optimizer": optax.adam(0.1)}, "must be a swarm"),

@@ -16,6 +16,7 @@ from jswarm.swarm.scores import Scores, split_losses
 
 KEY, PSO = jax.random.key(0), jswarm.pso(10)
 OPTIMIZERS = {
+    "default": None,
     "default swarm": jswarm.default_swarm(),
     "smpso": jswarm.smpso(),
     "cma-es": jswarm.from_evosax(CMA_ES, 12),
@@ -46,7 +47,7 @@ def test_a_search_is_unchanged_by_rescaling_its_variables(optimizer, exponents):
     np.testing.assert_equal(search(optimizer, 2.0 ** np.array(exponents)), search(optimizer, np.ones(6)))
 
 
-@pytest.mark.parametrize("name", ["default swarm", "cma-es"])
+@pytest.mark.parametrize("name", ["default", "default swarm", "cma-es"])
 @pytest.mark.parametrize("closed", [np.ones(6, np.float32), np.full(6, np.inf, np.float32)], ids=["box", "open"])
 def test_a_bowl_in_si_units_is_solved(name, closed):
     found, _ = search(OPTIMIZERS[name], [1e-9, 1e-6, 1e-3, 1, 1e5, 6e23], closed)

@@ -1,0 +1,1 @@
+"""The methods that a relay runs in turn."""
