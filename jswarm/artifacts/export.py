@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import FlaxError
 
 from jswarm.artifacts.export_c import to_c
 from jswarm.artifacts.export_onnx import require_onnx, to_onnx
@@ -92,7 +93,10 @@ def export(
 def _checked(interface: Interface, suffix: str, types: list[Any]) -> bytes:
     """The first form of the file that runs on one row, and gives the model's outputs on the example."""
     example = interface.example
-    program = Traced.of(interface.function, example)
+    try:
+        program = Traced.of(interface.function, example)
+    except (TypeError, KeyError, FlaxError) as error:
+        raise ValueError(f"the model cannot run the example: {error}") from error
     if any(step.primitive.name.endswith("_callback") for step in equations(program.program.value)):
         raise ValueError("the model calls back into Python, which no file can do")
     expected = named(jax.device_get(jax.jit(Traced.__call__)(program, example)), "prediction")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from string import Template
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jswarm.artifacts.interface import table_scaling, table_types
@@ -94,7 +95,7 @@ def to_c(trained: Trained, table: TableModel | None, stem: str) -> bytes:
     dense = (trained.variables["params"][f"Dense_{index}"] for index in range(len(model.hidden) + 1))
     layers = [(np.asarray(layer["kernel"]), np.asarray(layer["bias"])) for layer in dense]
     # A bare network of float64 weights may need all their digits.
-    inner = "double" if table is None and layers[0][0].dtype == np.float64 else "float"
+    inner = "double" if table is None and jnp.result_type(layers[0][0]) == np.float64 else "float"
     real, result = (inner, inner) if table is None else (_TYPES[kind] for kind in table_types(table))
     labels = None if table is None else table.target.labels
     squashes = bool(model.hidden) and model.activation != "relu"

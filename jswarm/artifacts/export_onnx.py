@@ -57,15 +57,23 @@ def _converted(program: core.ClosedJaxpr, inputs: dict[str, Any], outputs: list[
     # jax2onnx puts back all that it patches in JAX, except this.
     with mock.patch.object(jnp, "cumsum", jnp.cumsum):
         import jax2onnx
+        import onnx_ir
 
-        return jax2onnx.to_onnx(
+        model = jax2onnx.to_onnx(
             lambda *arrays: interpret(program, arrays),
             list(inputs.values()),
             model_name="jswarm",
             opset=_OPSET,
             input_names=list(inputs),
             output_names=outputs,
+            return_mode="ir",
         )
+    # ONNX Runtime would warn of each constant that is left over in a loop's body.
+    for graph in model.graphs():
+        for name, constant in list(graph.initializers.items()):
+            if not (constant.uses() or constant.is_graph_output()):
+                del graph.initializers[name]
+    return onnx_ir.to_proto(model)
 
 
 def _simplified(program: core.ClosedJaxpr) -> core.ClosedJaxpr:

@@ -7,6 +7,8 @@ import jax
 
 from jswarm.artifacts.interface import Runner, named
 
+_TRACEBACKS = "jax_traceback_in_locations_limit"
+
 
 def to_stablehlo(function: Callable[[Any], Any], shapes: Any, *, text: bool) -> tuple[bytes, Runner]:
     """The program, as MLIR's text or in JAX's own form, and a way to run it."""
@@ -18,7 +20,13 @@ def to_stablehlo(function: Callable[[Any], Any], shapes: Any, *, text: bool) -> 
 
     # A program for several platforms takes the platform as a hidden first argument, which only JAX knows to pass.
     platforms = None if text else ("cpu", "cuda", "rocm", "tpu")
-    program = jax.export.export(jax.jit(main, keep_unused=True), platforms=platforms)(_plain(shapes, "inputs"))
+    # By default every step records the paths of its source files, which are no business of the file's readers.
+    limit = jax.config.values[_TRACEBACKS]
+    jax.config.update(_TRACEBACKS, 0)
+    try:
+        program = jax.export.export(jax.jit(main, keep_unused=True), platforms=platforms)(_plain(shapes, "inputs"))
+    finally:
+        jax.config.update(_TRACEBACKS, limit)
     content = program.mlir_module().encode() if text else bytes(program.serialize())
     return content, lambda x: named(jax.device_get(program.call(_plain(x, "inputs"))), "prediction")
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jswarm.artifacts.storage import require_numbers
 from jswarm.models.mlp import MLP
 from jswarm.models.network import Trained
 
@@ -63,6 +64,7 @@ class Interface:
         if isinstance(example, list) and all(np.isscalar(leaf) for leaf in jax.tree.leaves(example)):
             example = np.asarray(example)
         arrays = jax.tree.map(np.asarray, example)
+        require_numbers("example", arrays)
         counts = {array.shape[:1] for array in jax.tree.leaves(arrays)}
         if len(counts) != 1 or counts <= {(), (0,)}:
             shapes = jax.tree.map(np.shape, arrays)

@@ -114,7 +114,15 @@ def with_weights(model: Any, variables: Any, eval_kwargs: Keywords | None = None
     trained = unpack(model, variables, eval_kwargs=eval_kwargs)
     if trained.variables is None:
         raise ValueError("a bare model has no weights: pass variables=")
+    require_numbers("variables", trained.network.collections(trained.variables)["params"])
     return trained
+
+
+def require_numbers(what: str, tree: Any) -> None:
+    for name, leaf in by_path(tree).items():
+        kind = getattr(leaf, "dtype", type(leaf))
+        if not any(jnp.issubdtype(kind, numbers) for numbers in (jnp.number, jnp.bool_)):
+            raise ValueError(f"{what} must be arrays of numbers, and {name or 'it'} holds {kind}")
 
 
 def _original(model: Any) -> Any:
@@ -129,10 +137,7 @@ def _tensors(collections: Variables) -> Tensors:
     leaves = by_path(collections)
     if len(leaves) != len(jax.tree.leaves(collections)):
         raise ValueError("two variables have the same path once their names are joined by '/'")
-    for name, leaf in leaves.items():
-        kind = getattr(leaf, "dtype", type(leaf))
-        if not any(jnp.issubdtype(kind, numbers) for numbers in (jnp.number, jnp.bool_)):
-            raise ValueError(f"variables must be arrays of numbers, and {name} is a {type(leaf).__name__} of {kind}")
+    require_numbers("variables", collections)
     return {name: np.asarray(leaf, order="C") for name, leaf in leaves.items()}
 
 

@@ -47,7 +47,8 @@ class Format:
     @contextmanager
     def reading(self, path: str | os.PathLike[str], *errors: type[Exception]) -> Iterator[None]:
         """Reports a missing or mistyped field, or one of a parser's `errors`, as damage to the file."""
+        damage: tuple[type[Exception], ...] = (KeyError, TypeError, *errors)
         try:
             yield
-        except (KeyError, TypeError, *errors) as error:
+        except damage as error:
             raise ValueError(f"{path} is damaged, or is not {self.what}: {type(error).__name__}: {error}") from None

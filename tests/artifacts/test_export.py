@@ -123,7 +123,8 @@ def test_a_regression_comes_back_in_its_own_units(tmp_path, unit, target, types)
 
 def test_float64_weights_keep_their_digits_in_c(tmp_path):
     variables = {"params": {"Dense_0": {"kernel": np.ones((1, 1)), "bias": np.array([1.7e9])}}}
-    jswarm.export(jswarm.MLP(()), tmp_path / "m.c", variables=variables)
+    with jax.enable_x64(True):
+        assert jswarm.export(jswarm.MLP(()), tmp_path / "m.c", variables=variables).dtype == np.float64
     assert run_c(compile_c(tmp_path / "m.c").m_predict, np.array([[0.25]]), 1, np.float64)[1].item() == 1.7e9 + 0.25
 
 
@@ -185,6 +186,7 @@ def test_a_pruned_model_of_ones_own_takes_any_batch_and_keeps_its_arguments(tmp_
     np.testing.assert_allclose(run_stablehlo(tmp_path / "m.stablehlo", x[:7]), expected, atol=1e-5)
     np.testing.assert_allclose(run_onnx(tmp_path / "m.onnx", x[:7])[0], expected, atol=1e-5)
     assert jax.numpy.cumsum is cumsum
+    assert [path.name for path in tmp_path.iterdir() if b"test_export.py" in path.read_bytes()] == []
     text = (tmp_path / "m.mlir").read_text()
     assert "tensor<3x2x3xf32>" in text
     assert re.findall(r"%arg\d+: (tensor<.*?>)", re.search("public @main.*", text)[0]) == ["tensor<?x5x2xf32>"]
@@ -232,6 +234,7 @@ def test_inputs_and_outputs_keep_their_structure(tmp_path, pack, inputs, outputs
     [
         (lambda w, x: x - x.sum(axis=0) / len(x), "m.stablehlo", "'prediction' would differ"),
         (lambda w, x: x - x.sum(axis=0) / len(x), "m.onnx", "'prediction' would differ"),
+        (lambda w, x: x @ x, "m.mlir", "cannot run the example"),
         (lambda w, x: jax.pure_callback(np.sin, x, x), "m.onnx", "calls back into Python"),
         (lambda w, x: jax.numpy.fft.fft(x, axis=0), "m.onnx", "cannot be written as .onnx"),
     ],

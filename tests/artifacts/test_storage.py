@@ -88,7 +88,7 @@ def test_parameters_in_classes_of_the_users_own_need_a_likeness(path):
     ]:
         with pytest.raises(ValueError, match=message):
             jswarm.load(path, function, like=like)
-    with pytest.raises(ValueError, match="params/slope is a function"):
+    with pytest.raises(ValueError, match="slope holds <class 'function'>"):
         jswarm.save(path, function, line(function, 1.0))
 
 
