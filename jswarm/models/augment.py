@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-# XLA would fuse these values into their readers, and so work them out again for every pixel that needs them.
-_once = jax.lax.optimization_barrier
+from jswarm.backend.device import apart
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,9 @@ class Jitter:
         shift: The largest shift, as a share of the side.
         degrees: The largest turn.
         zoom: The largest relative change of scale, drawn for each axis.
+
+    >>> jswarm.Jitter(degrees=5)(key, jnp.ones((2, 8, 8), jnp.uint8)).shape
+    (2, 8, 8)
     """
 
     shift: float = 0.05
@@ -29,7 +31,8 @@ class Jitter:
         batch, height, width = images.shape[:3]
         *draws, turn = jax.random.uniform(key, (5, batch, 1, 1), minval=-1.0)
         angle = jnp.deg2rad(self.degrees) * turn
-        tall, wide, lower, right, cos, sin = _once((*draws, jnp.cos(angle), jnp.sin(angle)))
+        # Fused into their readers, these would be worked out again for every pixel.
+        tall, wide, lower, right, cos, sin = apart((*draws, jnp.cos(angle), jnp.sin(angle)))
         down = (jnp.arange(height, dtype=jnp.float32)[None, :, None] - (height - 1) / 2) * (1 + self.zoom * tall)
         across = (jnp.arange(width, dtype=jnp.float32)[None, None] - (width - 1) / 2) * (1 + self.zoom * wide)
         rows = cos * down - sin * across + (height - 1) / 2 + self.shift * height * lower
@@ -37,7 +40,7 @@ class Jitter:
         moved = _interpolate(images.reshape(batch, height, width, -1).astype(jnp.float32), rows, columns)
         if jnp.issubdtype(images.dtype, jnp.integer):
             moved = jnp.round(moved)
-        return _once(moved.astype(images.dtype).reshape(images.shape))
+        return apart(moved.astype(images.dtype).reshape(images.shape))
 
 
 def _interpolate(images: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
@@ -48,7 +51,7 @@ def _interpolate(images: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.
     far, left = jnp.modf(jnp.clip(columns, 0, width - 2)[..., None])
     image = jnp.arange(batch).reshape(-1, 1, 1, 1)
     corner = (image * height + top.astype(int)) * width + left.astype(int)
-    corner = _once((corner * channels + jnp.arange(channels).reshape(1, 1, 1, -1)).ravel())
+    corner = apart((corner * channels + jnp.arange(channels).reshape(1, 1, 1, -1)).ravel())
 
     def neighbour(offset: int) -> jax.Array:
         pixels = padded.ravel().at[corner + offset * channels]

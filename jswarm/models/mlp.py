@@ -24,6 +24,9 @@ class MLP(nn.Module):
         hidden: The width of each hidden layer; empty for a linear model.
         outputs: The number of outputs.
         activation: "sigmoid", "tanh", "relu", "gelu", "silu", or an elementwise function.
+
+    >>> jswarm.MLP(hidden=(5,), outputs=3).init(key, jnp.ones((1, 2)))["params"]["Dense_1"]["kernel"].shape
+    (5, 3)
     """
 
     hidden: Sequence[int] = (8,)
@@ -48,7 +51,7 @@ class MLP(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         activation = self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
         if x.ndim > 2:
-            x = x.reshape(len(x), -1)
+            x = x.reshape(x.shape[0], -1)
         # Weights follow the data into float64.
         dtype = jax.numpy.float64 if x.dtype == "float64" else jax.numpy.float32
         for width in self.hidden:

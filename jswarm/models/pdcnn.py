@@ -17,7 +17,6 @@ CHOICES = {
     "dropout": ("none", "fixed", "adaptive"),
     "filters": ("noise", "smooth"),
 }
-NORM_EPSILON = 1e-5
 _NOISE = nn.initializers.lecun_normal()
 
 
@@ -46,6 +45,10 @@ class PDCNN(nn.Module):
             pre-activation; "none". Outside training both give their expectation.
         rate: The chance of a drop under fixed dropout.
         filters: How the filters start: as "noise", or "smooth" with a mean of zero, which finds edges untrained.
+
+    >>> variables = jax.eval_shape(jswarm.PDCNN().init, key, np.zeros((1, 28, 28), np.uint8))
+    >>> variables["params"]["C1"]["kernel"].shape
+    (5, 5, 1, 16)
     """
 
     outputs: int = 10
@@ -108,7 +111,7 @@ class PDCNN(nn.Module):
             if self.pooling == "max":
                 x = _windows(x, stage.window).max(axis=(2, 4))
             if self.normalize:
-                x = nn.BatchNorm(not train, momentum=0.9, epsilon=NORM_EPSILON, name=f"{name}_norm")(x)
+                x = nn.BatchNorm(not train, momentum=0.9, name=f"{name}_norm")(x)
             drive, x = x, activation(x)
             if self.pooling == "mean":
                 x = _windows(x, stage.window).mean(axis=(2, 4))
