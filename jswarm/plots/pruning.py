@@ -1,6 +1,9 @@
 """Pictures of pruning: accuracy against size, and which units of a layer resemble each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import itemgetter
 from typing import Any, Literal
 
 import jax
@@ -11,20 +14,24 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
-from jswarm.models.network import Network, Variables
 from jswarm.plots.figures import add_legend, literal, new_figure, open_axes, series_style
-from jswarm.pruning.amounts import cuttable_groups
+from jswarm.pruning.amounts import cuttable_layers
+from jswarm.pruning.batches import in_batches, length
+from jswarm.pruning.moments import Moments, Sample
 from jswarm.pruning.pairs import correlations, unit_covariance
-from jswarm.pruning.prune import prepare, prune
-from jswarm.pruning.streaming import measure_batches
+from jswarm.pruning.pruner import Pruner
+from jswarm.pruning.sensitivity import Sensitivity
+from jswarm.pruning.subject import Subject
+from jswarm.pruning.walk import Cutter
 
 _BATCH = 500
 _MOST_TICKS = 40
+_MEASURING = ("skip", "low_rank", "logits", "memory", "progress", "eval_kwargs")
 
 
 def plot_pruning_curve(
     model: Any,
-    variables: Variables | None,
+    variables: Any,
     x: Any,
     test: tuple[Any, Any],
     *,
@@ -49,20 +56,28 @@ def plot_pruning_curve(
     """
     if size not in ("parameters", "multiply_adds", "bytes"):
         raise ValueError(f"size must be 'parameters', 'multiply_adds' or 'bytes', not {size!r}")
-    inputs, targets = np.asarray(test[0]), np.asarray(test[1])
-    if len(inputs) != len(targets) or not len(inputs):
-        raise ValueError(f"test has {len(inputs)} inputs and {len(targets)} targets")
+    inputs, targets = (
+        jax.tree.map(np.asarray, test[0], is_leaf=lambda node: isinstance(node, list)),
+        np.asarray(test[1]),
+    )
+    if length(inputs) != len(targets) or not len(targets):
+        raise ValueError(f"test has {length(inputs)} inputs and {len(targets)} targets")
     if score is None and (targets.dtype.kind not in "iub" or targets.ndim != 1):
         raise ValueError("accuracy needs one whole-number label for each row; pass score= for other targets")
     names = [criteria] if isinstance(criteria, str) else criteria
     lines = names if isinstance(names, Mapping) else {name: {"criterion": name} for name in names}
-    _, variables, batches = prepare(model, variables, x, next(iter(lines.values()), {}).get("eval_kwargs"))
+    x = list(map(copy.deepcopy, x)) if isinstance(x, Iterator) else x
+    pruners: dict[str, Pruner] = {}
 
     def point(fraction: float, options: Mapping[str, Any]) -> tuple[int, float]:
-        small = prune(model, variables, batches.source, keep=fraction, **options)
-        predict = jax.jit(Network.of(small.model, eval_kwargs=options.get("eval_kwargs")).predict)
-        starts = range(0, len(inputs), _BATCH)
-        outputs = np.concatenate([predict(small.variables, inputs[start : start + _BATCH]) for start in starts])
+        measuring = {name: value for name, value in options.items() if name in _MEASURING}
+        if repr(measuring) not in pruners:
+            pruners[repr(measuring)] = Pruner(model, variables, x, **measuring)
+        small = pruners[repr(measuring)].prune(
+            keep=fraction, **{n: v for n, v in options.items() if n not in measuring}
+        )
+        predict = jax.jit(lambda small, x: small.predict(x))
+        outputs = np.concatenate([predict(small, batch) for batch in in_batches(inputs, _BATCH)])
         return getattr(small.report, size).after, (score or _accuracy)(outputs, targets)
 
     figure, axes = open_axes(axes)
@@ -81,7 +96,7 @@ def plot_pruning_curve(
 
 def plot_correlations(
     model: Any,
-    variables: Variables | None,
+    variables: Any,
     x: Any,
     layer: str | None = None,
     *,
@@ -92,14 +107,18 @@ def plot_correlations(
 
     Similar units are drawn side by side, so a block on the diagonal is a set that pruning can thin out.
     """
-    structure, variables, batches = prepare(model, variables, x, eval_kwargs)
-    if not structure.groups:
+    subject = Subject.of(model, variables, x, eval_kwargs)
+    structure = subject.structure
+    named = structure.layers if layer is None else cuttable_layers(structure, layer)
+    groups = [group for each in named for group in each.units.groups if structure.readers_of(group)]
+    if not groups:
         raise ValueError("this model has no layer that can be cut")
-    group = 0 if layer is None else cuttable_groups(structure, layer)[0]
-    readers = structure.readers_of(group)
-    moments = measure_batches(structure.network, batches, readers, variables, None)
-    entries = [reader.inputs.entries(group) for reader in readers]
-    matrix = correlations(unit_covariance([each.covariance for each in moments], entries))
+    rows = [batch for bucket in subject.buckets for batch in in_batches(bucket.rows, bucket.size)]
+    cutter = Cutter(structure, Sample(subject.computation, rows, np), Sensitivity({}, 1))
+    ((group, moments),) = cutter.survey(subject.leaves, groups[:1])
+    parts = [(reader, part) for reader in moments for part in range(reader.parts)]
+    covariances = [reduce(Moments.merged, jax.tree.map(itemgetter(part), moments[r])).covariance for r, part in parts]
+    matrix = correlations(unit_covariance(covariances, [reader.inputs.entries(group) for reader, _ in parts]))
     order = leaves_list(linkage(squareform(1 - abs(matrix), checks=False), "average"))
 
     axes = axes or new_figure(5.4, 4.4).subplots()

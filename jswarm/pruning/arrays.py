@@ -4,6 +4,7 @@
 at, and where the many shapes of a deep model cost no compilation.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,40 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
+from jswarm.backend.device import on_cpu
+
 type Array = Any
+
+_THREADED_ELEMENTS = 2000**2
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import threadpoolctl  # `jswarm check` runs where it is missing
+
+    return threadpoolctl.ThreadpoolController()
 
 
 def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+
+
+def solved[T](function: Callable[..., T], *args: Any) -> T:
+    """Runs linear algebra on either kind of array."""
+    leaves = jax.tree.leaves(args)
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        # Accelerators round matrix products by default.
+        with jax.default_matmul_precision("highest"):
+            return function(*args)
+    if not on_cpu():
+        return function(*args)
+    # BLAS threads spin while they wait, which makes small problems tens of times slower on a busy machine.
+    with _thread_pools().limit(limits=1 if max(map(np.size, leaves)) < _THREADED_ELEMENTS else None, user_api="blas"):
+        return function(*args)
 
 
 def while_loop[T](xp: Any, going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

@@ -3,13 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.pruning.labels import Kind, Label
+from jswarm.pruning.labels import Kind, Label, Labels
+
+# How an axis was cut: (size before, size after), or ("product" or "sum", *layouts of its parts). JSON can hold it.
+type Layout = tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,18 @@ class Axis:
             return math.prod(sizes) if self.kind == "product" else sum(sizes)
         return self.size if self.group is None else widths[self.group]
 
+    def layout(self, widths: Sequence[int]) -> Layout:
+        if self.parts and self.width(widths) != self.size:
+            return self.kind, *(part.layout(widths) for part in self.parts)
+        return self.size, int(self.width(widths))
+
+    def nestings(self) -> Iterator[tuple[int, int]]:
+        """Pairs of an outer group and one that lies within each of its units, as a head's features do."""
+        for place, part in enumerate(self.parts):
+            yield from part.nestings()
+            outer = [group for earlier in self.parts[:place] for group in earlier.groups if self.kind == "product"]
+            yield from ((one, other) for one in outer for other in part.groups)
+
     def mask(self, masks: Sequence[Any], xp: Any = jnp) -> Any:
         """Which entries stay when group `i` keeps the units in `masks[i]`."""
         if not self.parts:
@@ -60,25 +77,45 @@ class Axis:
         return np.concatenate(parts) if self.kind == "sum" else functools.reduce(np.maximum.outer, parts).ravel()
 
 
-def solve_widths(axes: Sequence[tuple[Label, int]], known: dict[Label, int]) -> dict[Label, int]:
+def layout_of(label: Label, widths: Mapping[Label, int]) -> Layout:
+    root = label.root
+    if root.parts and root.width(widths) != root.size:
+        return root.kind, *(layout_of(part, widths) for part in root.parts)
+    return root.size, root.width(widths)
+
+
+def layout_size(layout: Layout, narrow: bool) -> int:
+    """The axis's size after the cut, or before it."""
+    if not isinstance(layout[0], str):
+        return layout[narrow]
+    sizes = [layout_size(part, narrow) for part in layout[1:]]
+    return math.prod(sizes) if layout[0] == "product" else sum(sizes)
+
+
+def imposed(labels: Labels, label: Label, layout: Layout) -> Iterator[tuple[Label, int]]:
+    """Splits `label` as `layout` says, and gives the parts that were cut, with their new sizes."""
+    kind, *parts = layout
+    if not isinstance(kind, str):
+        yield from [(label, layout[1])] if layout[0] != layout[1] else []
+        return
+    sizes = [layout_size(part, False) for part in parts]
+    if kind == "product":
+        labels.align([label], inner := list(map(Label, sizes)))
+    else:
+        inner = [labels.segment(label, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    for each, part in zip(inner, parts, strict=True):
+        yield from imposed(labels, each, part)
+
+
+def solve_widths(axes: Sequence[tuple[Label, int]], known: Mapping[Label, int]) -> dict[Label, int]:
     """The size of each atom that follows from the sizes of `axes` and of the `known` atoms."""
     known, progress = dict(known), True
     while progress:
         progress = False
         for label, size in axes:
-            missing = set(label.atoms()) - known.keys()
-            if len(missing) == 1:
+            if len(missing := {atom for atom in label.atoms() if atom not in known}) == 1:
                 atom, progress = missing.pop(), True
                 candidates = np.arange(1, atom.size + 1)
-                sizes = label_width(label, {**{part: known.get(part) for part in label.atoms()}, atom: candidates})
+                sizes = label.width(ChainMap({atom: candidates}, known))  # type: ignore[arg-type]
                 known[atom] = int(candidates[np.argmin(abs(sizes - size))])
     return known
-
-
-def label_width(label: Label, widths: Mapping[Label, Any]) -> Any:
-    """The size of an axis when some atoms have new sizes."""
-    root = label.root
-    if not root.parts:
-        return widths.get(root, root.size)
-    sizes = [label_width(part, widths) for part in root.parts]
-    return math.prod(sizes) if root.kind == "product" else sum(sizes)

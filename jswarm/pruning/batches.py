@@ -1,9 +1,8 @@
-"""The rows that statistics come from, served in batches of bounded size as often as they are needed."""
+"""The rows that statistics come from: a sample of bounded size, which does not depend on their order."""
 
 import dataclasses
-import heapq
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,83 +10,44 @@ import numpy as np
 
 from jswarm.core.trees import is_traced
 
-_BATCH_ELEMENTS = 2**25
-_BATCH_ROWS = 8192
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
-# Of a stream that can be read only once, a uniform sample this large is kept: both limits must be passed.
-SAMPLE_BYTES = 2**26
-SAMPLE_ROWS = 512
+# A pytree of NumPy arrays, with the rows first in each.
+type Batch = Any
+
+_CHUNK_BYTES = 2**24
+_BATCH_BYTES, _BATCH_ROWS = 2**29, 8192
+_FEWEST_ROWS = 16  # are kept whatever the memory
 
 
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    """`source()` starts a pass over the user's batches."""
-
-    source: Callable[[], Iterable[Any]]
-    rows: int
-    example: Any
-    size: int = _BATCH_ROWS
-
-    @classmethod
-    def of(cls, x: Any) -> "Batches":
-        """From an array (or a dict or tuple of arrays), or from batches: a list, a loader, a function, a generator."""
-        if hasattr(x, "__array__") or isinstance(x, Mapping | tuple):
-            return cls._checked([_as_arrays(x)].copy)
-        if isinstance(x, Iterator):
-            return cls._checked(_sample(map(_as_arrays, x)).copy)
-        if _is_list_of_numbers(x):
-            return cls.of(np.asarray(x))
-        if isinstance(x, Iterable) and not isinstance(x, str | bytes):
-            return cls._checked(lambda: map(_as_arrays, x))
-        if callable(x):
-            return cls._checked(lambda: map(_as_arrays, x()))
+def read(x: Any) -> Iterator[Batch]:
+    """From an array (or any pytree of them but a list), or from batches: a list, a loader, a function, a generator."""
+    if _is_list_of_numbers(x):
+        x = np.asarray(x)
+    if (
+        hasattr(x, "__array__")
+        or isinstance(x, Mapping | tuple)
+        or not (isinstance(x, list) or jax.tree_util.all_leaves([x]))
+    ):
+        x = [x]
+    elif not isinstance(x, Iterable) and callable(x):
+        x = x()
+    if not isinstance(x, Iterable) or isinstance(x, str | bytes):
         raise ValueError(f"x must be an array of example inputs or a stream of batches, not {type(x).__name__}")
-
-    @classmethod
-    def _checked(cls, source: Callable[[], Iterable[Any]]) -> "Batches":
-        rows, example = 0, None
-        for batch in _in_batches(source(), _BATCH_ROWS):
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(batch)):
+    empty = True
+    for batch in map(_as_arrays, x):
+        for chunk in in_batches(batch, max(_CHUNK_BYTES * length(batch) // max(count_bytes(batch), 1), 2)):
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(chunk)):
                 raise ValueError("x holds NaN or infinite values")
-            example = _rows(batch, slice(2)) if example is None else example
-            rows += _length(batch)
-        if not rows:
-            raise ValueError("x has no rows")
-        return cls(source, rows, example)
-
-    def sized_for(self, largest: int) -> "Batches":
-        """In batches that suit a model whose largest array has `largest` elements for each row."""
-        fewest = -(-self.rows // min(max(_BATCH_ELEMENTS // largest, 1), _BATCH_ROWS))
-        # Equal batches compile once.
-        count = next((count for count in range(fewest, 2 * fewest + 1) if self.rows % count == 0), fewest)
-        return dataclasses.replace(self, size=-(-self.rows // count))
-
-    def part(self, start: float, stop: float) -> "Batches":
-        """A share `stop - start` of the rows, spread evenly, and with no period that cycling labels could share."""
-
-        def source() -> Iterator[Any]:
-            seen = 0
-            for batch in self:
-                places = (seen + np.arange(_length(batch))) * _GOLDEN_RATIO % 1
-                yield _rows(batch, (start <= places) & (places < stop))
-                seen += _length(batch)
-
-        return dataclasses.replace(self, source=source, rows=sum(map(_length, source())))
-
-    def __iter__(self) -> Iterator[Any]:
-        empty = True
-        for batch in _in_batches(self.source(), self.size):
             empty = False
-            yield batch
-        if empty:
-            raise ValueError("x gave no rows when it was read again; pass iter(x) for a stream that can be read once")
+            yield chunk
+    if empty:
+        raise ValueError("x has no rows")
 
 
 def _is_list_of_numbers(node: Any) -> bool:
     return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_list_of_numbers(node[0]))
 
 
-def _as_arrays(batch: Any) -> Any:
+def _as_arrays(batch: Any) -> Batch:
     if is_traced(batch):
         raise ValueError("prune cannot be traced, as shapes depend on the data; under jit use prune_path")
     batch = jax.tree.map(np.asarray, batch, is_leaf=_is_list_of_numbers)
@@ -99,44 +59,91 @@ def _as_arrays(batch: Any) -> Any:
     return batch
 
 
-def _length(batch: Any) -> int:
+def length(batch: Batch) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
-def _rows(batch: Any, rows: slice | np.ndarray) -> Any:
+def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
-def _in_batches(batches: Iterable[Any], size: int) -> Iterator[Any]:
-    """The same rows, `size` at a time wherever neighbouring batches have the same other axes."""
-
-    def joined(parts: list[Any]) -> Any:
-        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-
-    for _, alike in itertools.groupby(batches, lambda batch: [leaf.shape[1:] for leaf in jax.tree.leaves(batch)]):
-        parts, room = list[Any](), size
-        for batch in alike:
-            while _length(batch) >= room:
-                yield joined([*parts, _rows(batch, slice(room))])
-                batch, parts, room = _rows(batch, slice(room, None)), [], size
-            if _length(batch):
-                parts.append(jax.tree.map(np.copy, batch))  # a loader may write its next batch over this one
-                room -= _length(batch)
-        if parts:
-            yield joined(parts)
-
-
-def _sample(batches: Iterable[Any]) -> list[Any]:
-    """All rows if they fit, or else runs of rows drawn uniformly from the whole stream."""
-    generator, held, rows, size = np.random.default_rng(0), list[tuple[float, int, Any]](), 0, 0
-    for place, batch in enumerate(_in_batches(batches, 64)):
-        heapq.heappush(held, (generator.random(), place, jax.tree.map(np.copy, batch)))
-        rows, size = rows + _length(batch), size + count_bytes(batch)
-        while size > SAMPLE_BYTES and rows > SAMPLE_ROWS:
-            dropped = heapq.heappop(held)[2]
-            rows, size = rows - _length(dropped), size - count_bytes(dropped)
-    return [batch for _, _, batch in sorted(held, key=lambda entry: entry[1])]
+def in_batches(rows: Batch, size: int) -> list[Batch]:
+    return [take(rows, slice(start, start + size)) for start in range(0, length(rows), size)]
 
 
 def count_bytes(tree: Any) -> int:
     return sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree))
+
+
+def row_size(batch: Batch) -> int:
+    """The numbers in a row."""
+    return max(sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(batch)), 1)
+
+
+def _hashes(batch: Batch) -> np.ndarray:
+    """A random linear function of each row's bits, modulo 2**64."""
+    generator, total = np.random.default_rng(0), np.zeros(length(batch), np.uint64)
+    for leaf in jax.tree.leaves(batch):
+        leaf = np.ascontiguousarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)).reshape(len(leaf), -1)
+        words = leaf.view(f"u{min(leaf.itemsize, 4)}")
+        total += np.einsum("ij,j->i", words, generator.integers(2**64, size=words.shape[1], dtype=np.uint64))
+    return (total ^ (total >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+
+
+def sample(batches: Iterable[Batch], numbers: float) -> list[Batch]:
+    """The distinct rows of least hash that hold this many `numbers` in all, as one batch for each shape of row."""
+    held: dict[str, list[tuple[np.ndarray, Batch]]] = {}
+    ceiling, added = np.uint64(2**64 - 1), 0
+
+    def trim() -> np.uint64:
+        for parts in held.values():
+            hashes, rows = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+            hashes, firsts = np.unique(hashes, return_index=True)
+            parts[:] = [(hashes, take(rows, firsts))]
+        hashes = np.concatenate([parts[0][0] for parts in held.values()])
+        sizes = np.concatenate([np.full(len(parts[0][0]), row_size(parts[0][1])) for parts in held.values()])
+        count = max(np.searchsorted(np.cumsum(sizes[hashes.argsort()]), numbers, "right"), _FEWEST_ROWS)
+        last = np.sort(hashes)[count - 1] if count < len(hashes) else ceiling
+        for parts in held.values():
+            parts[0] = take(parts[0], slice(np.searchsorted(parts[0][0], last, "right")))
+        return last
+
+    for batch in batches:
+        hashes = _hashes(batch)
+        # A copy, as a loader may write its next batch over this one.
+        part = take((hashes, batch), hashes <= ceiling)
+        held.setdefault(str([leaf.shape[1:] for leaf in jax.tree.leaves(batch)]), []).append(part)
+        added += length(part) * row_size(batch)
+        if added > numbers / 2:
+            ceiling, added = trim(), 0
+    trim()
+    return [parts[0][1] for _, parts in sorted(held.items()) if length(parts[0])]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Rows of one shape, to be run `size` at a time. The last `held` are not for fitting."""
+
+    rows: Batch
+    size: int
+    held: int
+
+    def part(self, held: bool) -> "Bucket":
+        border = length(self.rows) - self.held
+        return Bucket(take(self.rows, slice(border, None) if held else slice(border)), self.size, 0)
+
+    def whole_batches(self) -> list[Batch]:
+        return [batch for batch in in_batches(self.rows, self.size) if length(batch) == self.size]
+
+
+def buckets(samples: Sequence[Batch], held: int, bytes_for_a_row: Callable[[Batch], float]) -> list[Bucket]:
+    """Holds out `held` rows in all, or a few more so that the rest make equal batches, which compile once."""
+    ends = np.cumsum([0, *map(length, samples)])
+    found = []
+    for rows, own in zip(samples, np.diff(np.round(ends * held / ends[-1]).astype(int)).tolist(), strict=True):
+        fitted = length(rows) - own
+        # Four batches leave one to validate a refit on.
+        most = int(max(min(_BATCH_BYTES / bytes_for_a_row(rows), _BATCH_ROWS, fitted / 4, own or fitted), 1))
+        size = min(range(most, most * 2 // 3, -1), key=lambda size: fitted % size)
+        found.append(Bucket(rows, size, own + fitted % size))
+    return found

@@ -8,6 +8,7 @@ from jswarm.pruning.regression import Regression
 from jswarm.pruning.structure import Structure
 
 CRITERIA = ("default", "pairs", "magnitude", "sensitivity", "weight_decay", "random")
+BLIND = ("magnitude", "random")  # these choose without data
 WEIGHTED = ("default", "sensitivity")  # these weigh a layer's errors by their effect on the model's outputs
 
 

@@ -1,8 +1,6 @@
-"""Cuts as masks on arrays of fixed shape. `cut` and `cut_pair` work under `jit` and `vmap`; `prune` shares `walk`."""
+"""Cuts as masks on arrays of fixed shape. They work under `jit` and `vmap`."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,119 +8,23 @@ import jax.numpy as jnp
 
 from jswarm.models.network import Variables
 from jswarm.pruning import criteria
-from jswarm.pruning.arrays import namespace
+from jswarm.pruning.arrays import solved
 from jswarm.pruning.flow import by_path, with_leaves
-from jswarm.pruning.greedy import remove_greedily
-from jswarm.pruning.moments import Moments, measure, random_signs, sensitivities
-from jswarm.pruning.pairs import Thresholds, merge, merge_pairs, pair_scores
-from jswarm.pruning.regression import Regression, metric_of
-from jswarm.pruning.structure import Masks, Reader, Structure
+from jswarm.pruning.moments import Sample
+from jswarm.pruning.pairs import Thresholds, merge, pair_scores
+from jswarm.pruning.pieces import Computation
+from jswarm.pruning.sensitivity import Probes, Sensitivity, sense
+from jswarm.pruning.structure import Masks, Structure
+from jswarm.pruning.walk import Cutter, stored_fits
 
 type Cut = tuple[Variables, Masks]
 
-# When pairs are cut down to a width, any two units may merge, and only a constant one folds.
-ANY_PAIR = Thresholds(merge_above=-2.0, fold_below=1e-12, absolute=True)
 
+def _sample(structure: Structure, variables: Variables, x: Any) -> Sample:
+    def predict(leaves: dict[str, jax.Array], x: Any) -> Any:
+        return structure.network.predict(with_leaves(variables, leaves), x)
 
-def _precisely(function: Callable[..., Any], *args: Any) -> Any:
-    # Accelerators round matrix products by default.
-    with jax.default_matmul_precision("highest"):
-        return function(*args)
-
-
-@dataclasses.dataclass(frozen=True)
-class Cutter:
-    """How to choose units and make up for them.
-
-    `measure(readers, variables, original)` gives `Moments`, and `solve(function, *args)` runs linear algebra.
-    The moments, metrics and masks are all JAX arrays or all NumPy arrays.
-    """
-
-    structure: Structure
-    measure: Callable[[tuple[Reader, ...], Variables, Variables | None], Sequence[Moments]]
-    criterion: str = "default"
-    compensate: bool = True
-    key: jax.Array | None = None
-    metrics: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
-    thresholds: Thresholds = ANY_PAIR
-    solve: Callable[..., Any] = _precisely
-
-    def walk(self, original: Variables, masks: Masks, widths: Mapping[int, Any]) -> Cut:
-        """Cuts group `i` to `widths[i]` units, layer by layer, each on the outputs of the model as cut so far."""
-        leaves, kept, waiting = by_path(original), list(masks), dict(widths)
-        refits = self.compensate and self.criterion != "pairs"
-        drifted = False
-        for reader in self.structure.readers:
-            if not widths.keys() & reader.inputs.groups:
-                continue
-            groups = [group for group in reader.inputs.groups if group in waiting]
-            needed = [reader] if refits else []
-            if self.criterion not in ("magnitude", "random"):
-                needed += [other for group in groups for other in self.structure.readers_of(group)]
-            readers = tuple(dict.fromkeys(needed))
-            target = original if drifted and refits else None
-            found = self.measure(readers, with_leaves(original, leaves), target) if readers else ()
-            moments = dict(zip(readers, found, strict=True))
-            for group in groups:
-                kept[group], changed = self._choose(group, waiting.pop(group), moments, leaves, kept, original)
-                leaves |= changed
-            if refits:
-                kernel, shift = self.solve(Regression.refit, self.regression(reader, moments[reader], leaves, kept))
-            else:
-                xp = namespace(kept[0])
-                kernel = reader.matrix(leaves, xp)
-                kernel = xp.where(reader.inputs.mask(kept, xp)[:, None], kernel, xp.zeros((), kernel.dtype))
-                shift = xp.zeros(kernel.shape[1], kernel.dtype)
-            leaves |= reader.stored(leaves, kernel, shift)
-            drifted = True
-        return with_leaves(original, leaves), tuple(kept)
-
-    def regression(self, reader: Reader, moments: Moments, leaves: Mapping[str, Any], masks: Any) -> Regression:
-        xp = namespace(moments.mean)
-        kernel = reader.matrix(leaves, xp)
-        return Regression(
-            moments=moments.for_reader(reader),
-            kernel=kernel.astype(moments.mean.dtype),
-            alive=xp.asarray(reader.inputs.mask(masks, xp)),
-            dtype=kernel.dtype,
-            metric=self.metrics.get(reader.kernel),
-        )
-
-    def problem(
-        self, group: int, moments: Mapping[Reader, Moments], leaves: Mapping[str, Any], masks: Any
-    ) -> tuple[list[Regression], list[Any]]:
-        """The regression of each layer that reads `group`, and the inputs in it that belong to each unit."""
-        readers = self.structure.readers_of(group)
-        regressions = [self.regression(reader, moments[reader], leaves, masks) for reader in readers]
-        return regressions, [regressions[0].xp.asarray(reader.inputs.entries(group)) for reader in readers]
-
-    def _choose(
-        self,
-        group: int,
-        width: Any,
-        moments: Mapping[Reader, Moments],
-        leaves: Mapping[str, Any],
-        masks: list[jax.Array],
-        original: Variables,
-    ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """The group's new mask, and the leaves that the paper's merges have changed."""
-        alive, changed = masks[group], dict[str, jax.Array]()
-        if self.criterion == "magnitude":
-            scores = criteria.magnitude(self.structure, group, by_path(original), namespace(alive))
-        elif self.criterion == "random":
-            key = jax.random.fold_in(jax.random.key(0) if self.key is None else self.key, group)
-            scores = namespace(alive).asarray(jax.random.uniform(key, alive.shape))
-        else:
-            problem = self.problem(group, moments, leaves, masks)
-            if self.criterion == "default":
-                return self.solve(remove_greedily, *problem, alive, width)[0], {}
-            if self.criterion == "pairs":
-                alive, fits = self.solve(merge_pairs, *problem, alive, width, self.thresholds)
-                for reader, fit in zip(self.structure.readers_of(group), fits, strict=True):
-                    changed |= reader.stored(leaves, *fit) if self.compensate else {}
-                return alive, changed
-            scores = self.solve(criteria.summed_scores, *problem, self.criterion)
-        return criteria.keep_highest(scores, alive, width), {}
+    return Sample(Computation(predict, by_path(variables)), [x], jnp)
 
 
 def cut(
@@ -138,23 +40,30 @@ def cut(
     """Cuts each group down to its entry of `widths`, which may be traced. At least one unit stays.
 
     Returns masked variables of the same shapes, and the new masks. If no unit goes, no weight changes.
+
+    >>> from jswarm.pruning.structure import analyse
+    >>> model, x = jswarm.MLP(hidden=(4,), outputs=1), np.linspace(0, 1, 9)[:, None]
+    >>> structure = analyse(model, variables := model.init(key, x), x)
+    >>> masked, masks = jax.jit(lambda width: cut(structure, variables, structure.all_kept(), x, [width]))(3)
+    >>> int(masks[0].sum())
+    3
     """
     criteria.check_criterion(criterion)
     if len(widths) != len(structure.groups):
         raise ValueError(f"got {len(widths)} widths for {len(structure.groups)} groups of units")
     masks = tuple(map(jnp.asarray, masks))
-    variables, metrics = structure.mask(variables, masks), {}
-    if len(structure.readers) > 1 and structure.differentiable and criterion in criteria.WEIGHTED:
-        rows = len(jax.tree.leaves(x)[0])
-        signs = random_signs(structure.network, variables, x, 0)
-        sums = sensitivities(structure.network, structure.readers, variables, x, signs)
-        metrics = {each.kernel: metric_of(sums[each.kernel], rows * each.positions, rows) for each in structure.readers}
-    cutter = Cutter(structure, functools.partial(measure, structure.network, x), criterion, compensate, key, metrics)
-    targets = {group: jnp.maximum(widths[group], 1) for group in range(len(masks))}
-    changed, kept = cutter.walk(variables, masks, targets)
+    variables = structure.mask(variables, masks)
+    sample, leaves, sensitivity = _sample(structure, variables, x), by_path(variables), Sensitivity({}, 1)
+    readers = [reader for reader in structure.readers if reader.inputs.groups]
+    if len(readers) > 1 and structure.differentiable and criterion in criteria.WEIGHTED:
+        sensitivity = sense(sample, leaves, readers, Probes())
+    cutter = Cutter(structure, sample, sensitivity, criterion, compensate, key)
+    changed, kept, _ = cutter.walk(leaves, masks, {group: jnp.maximum(widths[group], 1) for group in range(len(masks))})
     same = jnp.array([jnp.array_equal(old, new) for old, new in zip(masks, kept, strict=True)], bool).all()
-    changed = jax.tree.map(lambda old, new: old if old is new else jnp.where(same, old, new), variables, changed)
-    return structure.mask(changed, kept), kept
+    changed = {
+        path: new if new is leaves[path] else jnp.where(same, leaves[path], new) for path, new in changed.items()
+    }
+    return structure.mask(with_leaves(variables, changed), kept), kept
 
 
 def cut_pair(
@@ -179,18 +88,20 @@ def cut_pair(
     if not masks:
         return variables, masks
     thresholds = Thresholds(merge_above=merge_above, fold_below=fold_below, absolute=absolute)
-    cutter = Cutter(structure, functools.partial(measure, structure.network, x))
-    moments = dict(zip(structure.readers, cutter.measure(structure.readers, variables, None), strict=True))
     leaves, kept = by_path(variables), list(masks)
-    scores = [pair_scores(*cutter.problem(g, moments, leaves, masks), masks[g], thresholds) for g in range(len(masks))]
+    cutter = Cutter(structure, _sample(structure, variables, x), Sensitivity({}, 1))
+    moments = dict(cutter.survey(leaves, range(len(masks))))
+    problems = [cutter.problem(group, moments[group], leaves, masks) for group in range(len(masks))]
+    scores = [pair_scores(*problem, mask, thresholds) for problem, mask in zip(problems, masks, strict=True)]
     best = jnp.stack([score.max() for score in scores])
     for group, score in enumerate(scores):
         due = (jnp.argmax(best) == group) & (best[group] > -jnp.inf)
         unit, partner = jnp.divmod(jnp.argmax(score), len(score))
         kept[group] = masks[group] & ~(due & (jnp.arange(len(score)) == unit))
         if compensate:
-            problem = cutter.problem(group, moments, leaves, masks)
-            for reader, regression, entries in zip(structure.readers_of(group), *problem, strict=True):
+            fits = []
+            for regression, entries in zip(*cutter.problem(group, moments[group], leaves, masks), strict=True):
                 kernel = merge(regression, entries, regression.kernel, unit, partner, due)
-                leaves |= reader.stored(leaves, kernel, cutter.solve(regression.shift, kernel))
+                fits.append((kernel, solved(regression.shift, kernel)))
+            leaves |= stored_fits(structure.readers_of(group), leaves, fits)
     return structure.mask(with_leaves(variables, leaves), tuple(kept)), tuple(kept)

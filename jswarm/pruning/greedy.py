@@ -14,11 +14,11 @@ from jswarm.pruning.arrays import Array, cho_inverse, namespace, put, while_loop
 from jswarm.pruning.regression import Regression
 
 # Past this many inputs, one update for each unit would spend its time waiting for memory.
-_WIDE = 768
+_WIDE = 320
 _SHORTLIST = 256
 
 
-class _Fit(Struct):
+class _Solution(Struct):
     """`H` and `W` of one reader, on the inputs of one group: `block` of them for each unit."""
 
     inverse: Array
@@ -26,12 +26,12 @@ class _Fit(Struct):
     block: int = static()
 
     @classmethod
-    def of(cls, regression: Regression, entries: Array) -> "_Fit":
-        kernel, factor = regression.solve(1e-6 if regression.kernel.dtype == "float64" else 1e-4)
+    def of(cls, regression: Regression, entries: Array) -> "_Solution":
+        kernel, factor = regression.solve(regression.prior_ridge())
         kernel = regression.weighted(kernel * regression.scales()[:, None])
         return cls(inverse=cho_inverse(factor), kernel=kernel, block=entries.shape[1]).on(entries.ravel())
 
-    def on(self, inputs: Array) -> "_Fit":
+    def on(self, inputs: Array) -> "_Solution":
         kernel = self.kernel[inputs]
         if kernel.shape[1] > 2 * len(kernel):
             kernel = namespace(kernel).linalg.qr(kernel.T, mode="r").T  # the costs depend on `W W^T` alone
@@ -47,7 +47,7 @@ class _Fit(Struct):
         kernel = self.kernel.reshape(units, block, -1)
         return (kernel * _solve(blocks, kernel)).sum((1, 2))
 
-    def without(self, units: Array, chosen: Array) -> "_Fit":
+    def without(self, units: Array, chosen: Array) -> "_Solution":
         """The fit after removing those of `units` that are `chosen`."""
         xp = namespace(units)
         inputs, chosen = self.inputs(units), xp.repeat(chosen, self.block)[:, None]
@@ -58,36 +58,41 @@ class _Fit(Struct):
 
 
 class _Removal(Struct):
-    fits: list[_Fit]
+    fits: list[_Solution]
     alive: Array
     costs: Array  # what each removed unit cost
+    turns: Array  # how many were still to go when each went
     left: Array  # how many more to remove
 
     def prices(self) -> Array:
         xp, total = namespace(self.alive), sum(fit.costs(self.alive) for fit in self.fits)
         return xp.where(self.alive, xp.nan_to_num(total, nan=1e38), xp.inf)
 
-    def remove(self, units: Array, chosen: Array, costs: Array) -> "_Removal":
+    def remove(self, units: Array, chosen: Array, costs: Array, turns: Array) -> "_Removal":
+        xp = namespace(units)
         return _Removal(
             fits=[fit.without(units, chosen) for fit in self.fits],
             alive=put(self.alive.copy(), units, self.alive[units] & ~chosen),
-            costs=put(self.costs.copy(), units, namespace(units).where(chosen, costs, self.costs[units])),
+            costs=put(self.costs.copy(), units, xp.where(chosen, costs, self.costs[units])),
+            turns=put(self.turns.copy(), units, xp.where(chosen, turns, self.turns[units])),
             left=self.left - chosen.sum(dtype=np.int32),
         )
 
     def remove_cheapest(self) -> "_Removal":
         prices = self.prices()
-        return self.remove(prices.argmin()[None], namespace(prices).ones(1, bool), prices.min()[None])
+        return self.remove(prices.argmin()[None], namespace(prices).ones(1, bool), prices.min()[None], self.left)
 
     def remove_many(self, shortlist: int) -> "_Removal":
         """Removes half of the cheapest units, still one by one, since of two copies only the first is cheap."""
         xp, units = namespace(self.alive), self.prices().argsort()[:shortlist]
         fits, count = [fit.on(fit.inputs(units)) for fit in self.fits], xp.minimum(self.left, shortlist // 2)
-        start = _Removal(fits=fits, alive=self.alive[units], costs=self.costs[units], left=count)
+        start = _Removal(
+            fits=fits, alive=self.alive[units], costs=self.costs[units], turns=self.turns[units], left=count
+        )
         end = start.finished(_Removal.remove_cheapest)
         removed = start.alive & ~end.alive
         first = (~removed).argsort()[: shortlist // 2]
-        return self.remove(units[first], removed[first], end.costs[first])
+        return self.remove(units[first], removed[first], end.costs[first], end.turns[first] + self.left - count)
 
     def finished(self, step: Callable[["_Removal"], "_Removal"]) -> "_Removal":
         return while_loop(namespace(self.alive), lambda state: state.left > 0, step, self)
@@ -95,16 +100,16 @@ class _Removal(Struct):
 
 def remove_greedily(
     regressions: Sequence[Regression], entries: Sequence[Array], alive: Array, width: Any
-) -> tuple[Array, Array]:
-    """The mask of the `width` units that stay, and the squared error that each of the others added."""
-    fits = [_Fit.of(regression, inputs) for regression, inputs in zip(regressions, entries, strict=True)]
+) -> tuple[Array, Array, Array]:
+    """The mask of the `width` units that stay, the squared error that each of the others added, and their order."""
+    fits = [_Solution.of(regression, inputs) for regression, inputs in zip(regressions, entries, strict=True)]
     costs, left = namespace(alive).zeros(len(alive), fits[0].kernel.dtype), (alive.sum() - width).astype(np.int32)
-    removal = _Removal(fits=fits, alive=alive, costs=costs, left=left)
+    removal = _Removal(fits=fits, alive=alive, costs=costs, turns=costs.astype(np.int32), left=left)
     block = max(fit.block for fit in fits)
-    shortlist = max(_SHORTLIST // block, 8)
+    shortlist = max(min(len(alive) * block // 6, _SHORTLIST) // block, 8)
     wide = len(alive) * block > _WIDE and len(alive) > shortlist
     removal = removal.finished((lambda state: state.remove_many(shortlist)) if wide else _Removal.remove_cheapest)
-    return removal.alive, removal.costs
+    return removal.alive, removal.costs, (-removal.turns).argsort()
 
 
 def _solve(pivot: Array, right: Array) -> Array:

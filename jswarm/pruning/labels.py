@@ -1,9 +1,13 @@
 """Union-find over the axes of a program's arrays: axes with one label must keep the same units."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from jax.export import is_symbolic_dim
 
 type Kind = Literal["atom", "product", "sum"]
 
@@ -14,7 +18,7 @@ class Label:
     """An axis. A flatten makes a product of labels and a concatenation a sum; any other label is an atom."""
 
     def __init__(self, size: int, kind: Kind = "atom", parts: Sequence["Label"] = ()) -> None:
-        self.size, self.kind, self.parts = int(size), kind, tuple(parts)
+        self.size, self.kind, self.parts = size if is_symbolic_dim(size) else int(size), kind, tuple(parts)
         self._parent = self
 
     @property
@@ -32,10 +36,30 @@ class Label:
         for part in root.parts:
             yield from part.atoms()
 
+    def width(self, widths: "Mapping[Label, Any]") -> Any:
+        """The size when some atoms have new sizes."""
+        root = self.root
+        if not root.parts:
+            return widths.get(root, root.size)
+        sizes = [part.width(widths) for part in root.parts]
+        return math.prod(sizes) if root.kind == "product" else sum(sizes)
+
+    def coordinates(self, atom: "Label") -> np.ndarray:
+        """For each entry of this axis its place along `atom`, or -1 if it has none."""
+        root = self.root
+        if not root.parts:
+            return np.arange(root.size) if root is atom else np.full(root.size, -1)
+        parts = [part.coordinates(atom) for part in root.parts]
+        return np.concatenate(parts) if root.kind == "sum" else functools.reduce(np.maximum.outer, parts).ravel()
+
     def runs(self) -> list["Label"]:
         """The terms of a sum, however it is nested."""
         root = self.root
         return [run for part in root.parts for run in part.runs()] if root.kind == "sum" else [root]
+
+
+def atoms_of(labels: Iterable[Label]) -> list[Label]:
+    return [atom for label in labels for atom in label.atoms()]
 
 
 def combine(kind: Kind, parts: Sequence[Label]) -> Label:
@@ -45,7 +69,11 @@ def combine(kind: Kind, parts: Sequence[Label]) -> Label:
     parts = [part for part in parts if part.size != neutral]
     if len(parts) == 1:
         return parts[0]
-    return Label(size, kind, parts) if parts and size else Label(size)
+    return Label(size, kind, parts) if parts and size != 0 else Label(size)
+
+
+def _size(labels: Sequence[Label]) -> int:
+    return math.prod(label.size for label in labels)
 
 
 class Labels:
@@ -54,7 +82,7 @@ class Labels:
     def __init__(self) -> None:
         self.locks: list[tuple[Label, str]] = []
 
-    def lock(self, labels: Sequence[Label], reason: str) -> None:
+    def lock(self, labels: Iterable[Label], reason: str) -> None:
         self.locks.extend((label, reason) for label in labels)
 
     def locked(self, size: int, reason: str) -> Label:
@@ -90,8 +118,10 @@ class Labels:
             return
         while left:
             one, other = [left.pop(0)], [right.pop(0)]
-            while gap := math.prod(label.size for label in one) - math.prod(label.size for label in other):
-                short, rest = (one, left) if gap < 0 else (other, right)
+            while (mine := _size(one)) != (theirs := _size(other)):
+                # Symbolic sizes have no order, but one may divide the other.
+                shorter = mine % theirs != 0 if is_symbolic_dim(mine * theirs) else mine < theirs
+                short, rest = (one, left) if left and (shorter or not right) else (other, right)
                 short.append(rest.pop(0))
             if len(one) > 1 and len(other) > 1:
                 self.lock([*one, *other], MIXED)
@@ -103,11 +133,11 @@ class Labels:
         root = label.root
         if (start, stop) == (0, root.size):
             return root
-        if stop <= start:
-            return Label(0)
-        if root.kind == "product":
+        if any(map(is_symbolic_dim, (start, stop, root.size))) or (root.kind == "product" and stop > start):
             self.lock([root], MIXED)
             return self.locked(stop - start, MIXED)
+        if stop <= start:
+            return Label(0)
         if root.kind == "atom":
             before, inside, after = Label(start), Label(stop - start), Label(root.size - stop)
             root._parent = combine("sum", [before, inside, after])

@@ -1,6 +1,7 @@
-"""Statistics of the inputs that layers read, and of how much the model's outputs depend on those layers."""
+"""Statistics of the inputs that layers read, taken layer by layer in one pass."""
 
-import itertools
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.core.jaxprs import bind
 from jswarm.core.struct import Struct
-from jswarm.models.network import Network, Variables
-from jswarm.pruning.arrays import Array
-from jswarm.pruning.flow import Flow, Product, Step, summed_axes
-from jswarm.pruning.structure import Reader
+from jswarm.pruning.arrays import Array, namespace, widened
+from jswarm.pruning.flow import Leaves
+from jswarm.pruning.layers import Reader
+from jswarm.pruning.pieces import Computation, Cursor
+from jswarm.pruning.products import Geometry, take_rows
 
-_predict = jax.jit(Network.predict, static_argnums=0)
+# A layer is measured on this many rows at most, or on this many for each of its inputs if that is more.
+_ROWS, _ROWS_PER_INPUT = 32_768, 12
 
 
 class Moments(Struct):
@@ -24,154 +26,195 @@ class Moments(Struct):
     Raw sums of squares would lose a small variance under a large mean. The drift is None until something is cut.
     """
 
-    count: Array
-    mean: Array
-    covariance: Array
-    drift: Array = None
-    drift_variance: Array = None
-    drift_covariance: Array = None  # with the inputs
+    count: Array  # the sum of the rows' weights
+    squares: Array  # and of their squares
+    mean: Array  # (inputs,)
+    covariance: Array  # (inputs, inputs)
+    drift: Array = None  # (outputs,)
+    drift_covariance: Array = None  # (inputs, outputs)
 
     @classmethod
-    def of(cls, inputs: jax.Array, drift: jax.Array | None = None) -> "Moments":
-        mean, centred = _centre(inputs)
-        moments = cls(count=jnp.array(len(inputs), mean.dtype), mean=mean, covariance=_mean_outer(centred, centred))
+    def of(cls, inputs: jax.Array, drift: jax.Array | None = None, weights: jax.Array | None = None) -> "Moments":
+        weights = jnp.ones(len(inputs), inputs.dtype) if weights is None else weights.astype(inputs.dtype)
+        shares = (weights / jnp.maximum(weights.sum(), 1e-30))[:, None]
+        mean, centred = _centre(inputs, shares)
+        moments = cls(count=weights.sum(), squares=jnp.sum(weights**2), mean=mean, covariance=outer(centred, centred))
         if drift is None:
             return moments
-        drift_mean, drift_centred = _centre(drift)
-        variance, covariance = jnp.mean(drift_centred**2, 0), _mean_outer(centred, drift_centred)
-        return moments.replace(drift=drift_mean, drift_variance=variance, drift_covariance=covariance)
+        drift_mean, drift_centred = _centre(drift.astype(inputs.dtype), shares)
+        return moments.replace(drift=drift_mean, drift_covariance=outer(centred, drift_centred))
+
+    @property
+    def rows(self) -> Array:
+        """How many rows of equal weight these are worth."""
+        return self.count**2 / (self.squares + 1e-300)
 
     def merged(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows (Chan, Golub and LeVeque's update)."""
-        share = other.count / (self.count + other.count)
+        count = self.count + other.count
+        share = other.count / namespace(count).maximum(count, 1e-30)
         mixed = jax.tree.map(lambda mine, theirs: mine + share * (theirs - mine), self, other)
-        gap = jax.tree.map(jnp.subtract, other, self)
-        return mixed._plus_outer(share * (1 - share), gap).replace(count=self.count + other.count)
+        gap = None if self.drift is None else other.drift - self.drift
+        mixed = mixed._plus_outer(share * (1 - share), other.mean - self.mean, gap)
+        return mixed.replace(count=count, squares=self.squares + other.squares)
 
-    def for_reader(self, reader: Reader) -> "Moments":
-        """Moments about the origin, for a layer with no offset in which to put a mean."""
-        if reader.offset is not None:
-            return self
-        raw = self._plus_outer(1.0, self)
+    def about_origin(self) -> "Moments":
+        """For a layer with no offset in which to put a mean."""
+        raw = self._plus_outer(1.0, self.mean, self.drift)
         return raw.replace(mean=0 * self.mean, drift=None if self.drift is None else 0 * self.drift)
 
-    def _plus_outer(self, weight: Any, means: "Moments") -> "Moments":
-        column = weight * means.mean[:, None]
-        result = self.replace(covariance=self.covariance + column * means.mean[None, :])
-        if means.drift is None:
-            return result
-        return result.replace(
-            drift_variance=self.drift_variance + weight * means.drift**2,
-            drift_covariance=self.drift_covariance + column * means.drift[None, :],
+    def on(self, inputs: np.ndarray) -> "Moments":
+        drift = None if self.drift is None else self.drift_covariance[inputs]
+        return self.replace(
+            mean=self.mean[inputs], covariance=self.covariance[inputs][:, inputs], drift_covariance=drift
         )
 
-
-def measure(
-    network: Network, x: Any, readers: Sequence[Reader], variables: Variables, original: Variables | None
-) -> tuple[Moments, ...]:
-    """The moments of each reader on one batch, with the drift from `original` if that is given."""
-    flow = Flow(network.predict, variables, x)
-    products = [flow.products[reader.kernel] for reader in readers]
-    seen = _watch(flow, products, variables, x)
-    before = None if original is None else _watch(flow, products, original, x)
-    moments = []
-    for product in products:
-        inputs, outputs = seen[product.step]
-        drift = None if before is None else _unit_rows(product, _float(before[product.step][1]) - _float(outputs))
-        moments.append(Moments.of(_input_rows(product, _float(inputs)), drift))
-    return tuple(moments)
+    def _plus_outer(self, weight: Any, mean: Array, drift: Array) -> "Moments":
+        column = weight * mean[:, None]
+        with_drift = None if drift is None else self.drift_covariance + column * drift[None, :]
+        return self.replace(covariance=self.covariance + column * mean[None, :], drift_covariance=with_drift)
 
 
-def random_signs(network: Network, variables: Variables, x: Any, seed: int) -> list[np.ndarray]:
-    """A coin toss for each output. They are drawn on the host, as a generator takes longer to compile than the rest."""
-    generator, outputs = np.random.default_rng(seed), _predict.eval_shape(network, variables, x)
-    return [generator.integers(2, size=output.shape, dtype=bool) for output in jax.tree.leaves(outputs)]
-
-
-def sensitivities(
-    network: Network, readers: Sequence[Reader], variables: Variables, x: Any, signs: Sequence[Any]
-) -> dict[str, jax.Array]:
-    """For each reader, the sum over its rows of `g g^T`, with `g` the gradient of the outputs times `signs`.
-
-    An error `e` in a row of the reader's outputs then adds about `e^T mean(g g^T) e` to the squared output error.
-    """
-    flow = Flow(network.predict, variables, x)
-    products = {reader.kernel: flow.products[reader.kernel] for reader in readers}
-    paths = {product.step: path for path, product in products.items()}
-
-    def projection(errors: Mapping[str, jax.Array]) -> jax.Array:
-        def disturb(step: Step, *inputs: Any) -> list[Any]:
-            results = bind(step.equation, *inputs)
-            return [results[0] + errors[paths[step]]] if step in paths else results
-
-        outputs = [_float(output) for output in jax.tree.leaves(flow.evaluate(disturb, variables, x))]
-        terms = (jnp.where(sign, output, -output).sum() for output, sign in zip(outputs, signs, strict=True))
-        return sum(terms, jnp.zeros(()))
-
-    avals = {path: product.step.equation.outvars[0].aval for path, product in products.items()}
-    gradients = jax.grad(projection)({path: jnp.zeros(aval.shape, aval.dtype) for path, aval in avals.items()})
-    rows = {path: _unit_rows(products[path], _float(gradient)) for path, gradient in gradients.items()}
-    return {path: len(gradient) * _mean_outer(gradient, gradient) for path, gradient in rows.items()}
-
-
-def _watch(flow: Flow, products: Sequence[Product], variables: Variables, x: Any) -> dict[Step, Any]:
-    """The input and the result of each product."""
-    sides = {product.step: product.side for product in products}
-    seen: dict[Step, Any] = {}
-
-    def record(step: Step, *inputs: Any) -> list[Any]:
-        if len(seen) == len(sides):
-            return [None] * len(step.results)  # the rest of the model is not needed
-        results = bind(step.equation, *inputs)
-        if step in sides:
-            seen[step] = inputs[1 - sides[step]], results[0]
-        return results
-
-    flow.evaluate(record, variables, x)
-    return seen
-
-
-def _as_rows(array: jax.Array, columns: Sequence[int]) -> jax.Array:
-    kept = array.ndim - len(columns)
-    array = jnp.moveaxis(array, columns, range(kept, array.ndim))
-    return jax.lax.collapse(jax.lax.collapse(array, kept), 0, kept)
-
-
-def _unit_rows(product: Product, outputs: jax.Array) -> jax.Array:
-    return _as_rows(outputs, product.unit_axes())
-
-
-def _input_rows(product: Product, inputs: jax.Array) -> jax.Array:
-    """The matrix that the kernel multiplies. A convolution's has a row for each patch, padding included."""
-    equation = product.step.equation
-    if product.step.name == "dot_general":
-        return _as_rows(inputs, summed_axes(equation, 1 - product.side))
-    params, numbers = equation.params, equation.params["dimension_numbers"]
-    image = inputs.transpose(numbers.lhs_spec[0], *numbers.lhs_spec[2:], numbers.lhs_spec[1])
-    borders = [(*ends, spacing - 1) for ends, spacing in zip(params["padding"], params["lhs_dilation"], strict=True)]
-    image = jax.lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *borders, (0, 0, 0)])
-    taps = [product.step.operands[1].axes[axis].size for axis in numbers.rhs_spec[2:]]
-    sizes = [product.step.results[0].axes[axis].size for axis in numbers.out_spec[2:]]
-    windows = [
-        [slice(tap * spacing, tap * spacing + (size - 1) * stride + 1, stride) for tap in range(count)]
-        for count, spacing, size, stride in zip(
-            taps, params["rhs_dilation"], sizes, params["window_strides"], strict=True
-        )
-    ]
-    patches = jnp.concatenate([image[:, *window] for window in itertools.product(*windows)], axis=-1)
-    return patches.reshape(-1, patches.shape[-1])
-
-
-def _float(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
-
-
-def _centre(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _centre(rows: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
     # Shifted by one row first, so that a constant column is exactly zero, and a large mean does not round the sum.
-    shifted = rows - rows[:1]
-    rest = shifted.mean(0, keepdims=True)
-    return rows[0] + rest[0], shifted - rest
+    origin = jnp.where(shares.max() > 0, jnp.take(rows, shares.argmax(), axis=0), 0)[None]
+    shifted = jnp.where(shares > 0, rows - origin, 0)
+    rest = jnp.sum(shares * shifted, 0, keepdims=True)
+    return origin[0] + rest[0], jnp.sqrt(shares) * (shifted - rest)
 
 
-def _mean_outer(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left.T, right, precision="highest") / len(left)
+def outer(left: jax.Array, right: jax.Array) -> jax.Array:
+    """The sum over the rows of their outer products."""
+    return jnp.einsum("...ri,...rj->...ij", left, right, precision="highest")
+
+
+def thinned(weights: np.ndarray, count: int, generator: np.random.Generator) -> tuple[np.ndarray | None, np.ndarray]:
+    """`count` rows of each part, with weights that keep every weighted sum unbiased. None stands for all rows.
+
+    This is the priority sampling of Duffield, Lund and Thorup. It is exact if no more rows than that have weight.
+    """
+    if count >= weights.shape[1]:
+        return None, weights
+    priorities = weights / (1 - generator.random(weights.shape, np.float32))
+    order = np.argpartition(-priorities, count, axis=1).astype(np.int32)
+    rows, threshold = np.sort(order[:, :count]), np.take_along_axis(priorities, order[:, count, None], 1)
+    return rows, np.maximum(np.take_along_axis(weights, rows, 1), threshold)
+
+
+class _Drift(Struct):
+    """The original and the present model's outputs of a layer, and their streams."""
+
+    outputs: tuple[jax.Array, jax.Array]
+    streams: tuple[jax.Array, jax.Array] | None
+    share: Array  # of the streams' difference that each output makes up for
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _accumulated(
+    geometry: Geometry,
+    stream_order: tuple[int, ...],
+    total: Moments,
+    inputs: jax.Array,
+    sample: tuple[jax.Array | None, jax.Array | None],
+    channels: jax.Array | None,
+    drift: _Drift | None,
+) -> Moments:
+    rows, weights = sample
+
+    def change(before: jax.Array, now: jax.Array) -> jax.Array:
+        return take_rows(geometry.output_rows(widened(before) - widened(now)), rows)
+
+    wanted = None if drift is None else change(*drift.outputs)
+    if drift is not None and drift.streams is not None:
+        wanted += change(*(stream.transpose(stream_order) for stream in drift.streams)) * drift.share[:, None]
+    inputs = geometry.input_rows(inputs, rows, channels).astype(total.mean.dtype)
+    return jax.vmap(lambda total, *new: total.merged(Moments.of(*new)))(total, inputs, wanted, weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Batches for a model. `weights[i][kernel]`, shaped (parts, rows), weighs a layer's rows in batch `i`.
+
+    `xp` is NumPy if the statistics are to come to the host, in float64, and `jax.numpy` if they stay in a trace.
+    """
+
+    computation: Computation
+    batches: Sequence[Any]
+    xp: Any
+    weights: Sequence[Mapping[str, np.ndarray]] | None = None
+
+
+class Activations:
+    """Carries a sample through the `original` model, and through the pruned one beside it, a layer at a time."""
+
+    def __init__(self, sample: Sample, original: Leaves) -> None:
+        self.sample, self.original = sample, original
+        self._before = [Cursor(sample.computation.on(batch), batch) for batch in sample.batches]
+        self._now: list[Cursor] = []
+
+    @property
+    def forked(self) -> bool:
+        return bool(self._now)
+
+    def fork(self, reader: Reader) -> None:
+        """Starts to carry the pruned model, at the first layer whose outputs differ from the original's."""
+        self._now = [cursor.reach(reader.kernel, self.original).copy() for cursor in self._before]
+
+    def measure(
+        self, reader: Reader, present: Leaves | None = None, channels: np.ndarray | None = None
+    ) -> list[Moments]:
+        """The moments of each part of a layer, with the drift if the `present` leaves are given.
+
+        There are two sets if there are several batches: the second is of a quarter of them, to validate on.
+        """
+        kernel, xp = reader.kernel, self.sample.xp
+        size = reader.inputs.size if channels is None else len(channels) * reader.window
+        dtype = jnp.promote_types(self.original[kernel].dtype, jnp.float32)
+        totals = [_empty(reader, size, present is not None, dtype) for _ in self._before[:2]]
+        share = None if present is None else self._stream_share(reader)
+        for number, (before, sample) in enumerate(zip(self._before, self._samples(reader, size), strict=True)):
+            product = before.reach(kernel, self.original).pieces.products[kernel]
+            now, drift = before, None
+            if present is not None:
+                now, output = self._now[number].reach(kernel, present), before.output(self.original)
+                streams = (
+                    None if product.stream is None else (before.arrays[product.stream], now.arrays[product.stream])
+                )
+                drift = _Drift(outputs=(output, now.output(present)), streams=streams, share=share)
+                before.step_over(product, output, self.original)
+            fold, geometry = int(number % 4 == 1), (product.geometry, product.stream_order)
+            totals[fold] = _accumulated(*geometry, totals[fold], now.arrays[product.input], sample, channels, drift)
+            jax.block_until_ready(totals[fold])
+        if xp is np and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(totals)):
+            raise ValueError(f"the inputs of {kernel} are NaN or too large on x, so they have no statistics")
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), totals) if xp is np else totals
+
+    def _stream_share(self, reader: Reader) -> Array:
+        xp = self.sample.xp
+        gain = xp.ones(reader.outputs.size, xp.float32) * self._before[0].pieces.gain(reader.kernel, self.original, xp)
+        # A unit that is all but switched off would need huge weights to mend the stream.
+        floor = 0.1 * xp.median(abs(gain)) + 1e-12
+        return (gain / xp.maximum(abs(gain), floor) ** 2).reshape(reader.parts, -1)
+
+    def _samples(self, reader: Reader, inputs: int) -> list[tuple[np.ndarray | None, np.ndarray | None]]:
+        """The rows to use in each batch, and their weights."""
+        if self.sample.xp is not np:
+            return [(None, None)] * len(self._before)
+        generator, weights = np.random.default_rng(0), []
+        for number, cursor in enumerate(self._before):
+            rows = np.prod(cursor.pieces.products[reader.kernel].output.shape) // reader.outputs.size
+            given = self.sample.weights and self.sample.weights[number]
+            weights.append(given[reader.kernel] if given else np.ones((reader.parts, rows), np.float32))
+        used = [np.count_nonzero(each, axis=1).max() for each in weights]
+        share = min(max(_ROWS, _ROWS_PER_INPUT * inputs) / max(sum(used), 1), 1)
+        # One count for all batches compiles once.
+        return [thinned(each, 64 * int(max(used) * share / 64 + 1), generator) for each in weights]
+
+
+def _empty(reader: Reader, inputs: int, drifts: bool, dtype: Any) -> Moments:
+    def zeros(*shape: int) -> np.ndarray:
+        return np.zeros((reader.parts, *shape), dtype)
+
+    outputs = reader.outputs.size // reader.parts
+    moments = Moments(count=zeros(), squares=zeros(), mean=zeros(inputs), covariance=zeros(inputs, inputs))
+    return moments.replace(drift=zeros(outputs), drift_covariance=zeros(inputs, outputs)) if drifts else moments

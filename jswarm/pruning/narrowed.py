@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +11,157 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.core.jaxprs import bind, interpret, trace
-from jswarm.models.network import Keywords, Network, Variables
-from jswarm.pruning.axis import label_width, solve_widths
-from jswarm.pruning.flow import Flow, Step, by_path, with_leaves
+from jswarm.core.struct import Struct, static
+from jswarm.models.network import Keywords, Network
+from jswarm.pruning.axis import layout_of, layout_size, solve_widths
+from jswarm.pruning.factored import Factored
+from jswarm.pruning.flow import Flow, Value, at_any_depth, path_name
 from jswarm.pruning.labels import Label
-from jswarm.pruning.rules import CUSTOM_RULES, shapes
+from jswarm.pruning.resizing import Layouts, cut_parts, narrow_step
 
 type Shape = tuple[int, ...]
+
+
+def _shape(layouts: Layouts, narrow: bool) -> Shape:
+    return tuple(layout_size(layout, narrow) for layout in layouts)
+
+
+class NarrowCache(Struct):
+    """Keys or values that a pruned model has cached. Pass it back as it is: it knows the shape that the code needs."""
+
+    value: jax.Array
+    layouts: Layouts = static()
+    pruning: int = static()  # how many came before the one that made it
+
+
+@dataclasses.dataclass(frozen=True)
+class Narrowing:
+    """One pruning: how each axis of each changed variable was cut, and the shapes of each factored kernel's halves."""
+
+    layouts: tuple[tuple[str, Layouts], ...]
+    halves: tuple[tuple[str, Shape, Shape], ...] = ()
+
+    def corner(self, variables: Any) -> Any:
+        layouts, halves = dict(self.layouts), {path: shapes for path, *shapes in self.halves}
+        found = {path_name(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(variables)}
+        for path, own in layouts.items():
+            if found.get(path) != (full := _shape(own, False)):
+                raise ValueError(f"{path} was cut from shape {full}, but in this model it is {found.get(path)}")
+
+        def cut(key: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
+            if (path := path_name(key)) not in halves:
+                return leaf[*map(slice, _shape(layouts[path], True))] if path in layouts else leaf
+            first, second = (jnp.resize(leaf, halves[path][0]), jnp.resize(leaf.ravel()[::-1], halves[path][1]))
+            # The second half is scaled to leave the variance of the first one's outputs as it is.
+            inputs = math.prod(second.shape[-4 if second.ndim > 3 else -2 : -1])
+            return {"first": first, "second": second / (math.sqrt(inputs) * leaf.std() + 1e-6)}
+
+        return jax.tree.map_with_path(cut, variables)
+
+    def apply(self, function: Callable[..., Any], pruning: int, variables: Any, args: Any, kwargs: Any) -> Any:
+        """`function(variables, *args, **kwargs)`, which expects the sizes from before this pruning."""
+        cuts, halves = dict[str | None, Layouts](self.layouts), {path for path, *_ in self.halves}
+
+        def name(key: jax.tree_util.KeyPath) -> str | None:
+            return path_name(key[1:]) if key[:1] == (jax.tree_util.SequenceKey(0),) else None
+
+        def is_leaf(key: jax.tree_util.KeyPath, node: Any) -> bool:
+            is_cache = isinstance(node, NarrowCache) and node.pruning == pruning
+            return is_cache or (name(key) in halves and isinstance(node, dict))
+
+        given, tree = jax.tree.flatten_with_path((variables, args, kwargs), is_leaf, is_leaf_takes_path=True)
+        arguments = {
+            place: _Argument.of(name(key), leaf, cuts.get(name(key)))
+            for place, (key, leaf) in enumerate(given)
+            if isinstance(leaf, jax.Array | np.ndarray | NarrowCache | dict)
+        }
+
+        def original(weights: list[Any], *inputs: Any) -> Any:
+            arrays = dict(zip(arguments, [*weights, *inputs], strict=True))
+            variables, args, kwargs = tree.unflatten(arrays.get(place, leaf) for place, (_, leaf) in enumerate(given))
+            return function(variables, *args, **kwargs)
+
+        weights = [each.aval for each in arguments.values() if each.path is not None]
+        flow = Flow(original, weights, *(each.aval for each in arguments.values() if each.path is None), flat=False)
+        call = _Call(flow, list(arguments.values()))
+        outputs = flow.evaluate(functools.partial(narrow_step, call.widths), call.arrays())
+        keys, result = jax.tree.flatten_with_path(flow.result)
+        stored = {value for value, each in zip(flow.arguments, call.arguments, strict=True) if each.path in cuts}
+        return result.unflatten(
+            NarrowCache(value=output, layouts=tuple(layout_of(a, call.widths) for a in value.axes), pruning=pruning)
+            if call.is_cache(value) and value not in stored and "intermediates" not in path_name(key)
+            else output
+            for (key, _), value, output in zip(keys, flow.outputs, outputs, strict=True)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Argument:
+    """An array of a call, the type that the original code expects there, and how it was cut if it was."""
+
+    path: str | None
+    array: Any
+    aval: Any
+    layouts: Layouts | None
+
+    @classmethod
+    def of(cls, path: str | None, leaf: Any, layouts: Layouts | None) -> "_Argument":
+        leaf, layouts = (leaf.value, leaf.layouts) if isinstance(leaf, NarrowCache) else (leaf, layouts)
+        if layouts is None:
+            return cls(path, leaf, jax.typeof(leaf), None)
+        if isinstance(leaf, dict):
+            return cls(
+                path, Factored(**leaf), jax.ShapeDtypeStruct(_shape(layouts, False), leaf["first"].dtype), layouts
+            )
+        if leaf.shape != _shape(layouts, True):
+            raise ValueError(f"the pruned model needs {path} of shape {_shape(layouts, True)}, not {leaf.shape}")
+        return cls(path, leaf, jax.typeof(leaf).update(shape=_shape(layouts, False)), layouts)
+
+
+class _Call:
+    """The new size of each atom in one call. A call may use the units in a way that the pruned one did not."""
+
+    def __init__(self, flow: Flow, arguments: Sequence[_Argument]) -> None:
+        self.flow, self.arguments = flow, arguments
+        used = [(value, each) for value, each in zip(flow.arguments, arguments, strict=True) if any(value.readers)]
+        parts = [pair for value, each in used if each.layouts for pair in cut_parts(flow, value, each.layouts)]
+        self.reasons = flow.labels.reasons()
+        known = solve_widths(parts, {atom: atom.size for atom in self.reasons})
+        # What is still unknown is whole in some variable.
+        whole = [label for value, each in used if each.path is not None for label in value.axes]
+        cut = {label.root for label, _ in parts}
+        whole = [label for label in whole if label.root not in cut and not label.root.parts]
+        self.widths: dict[Label, int] = solve_widths(parts, {label.root: label.size for label in whole} | known)
+        attention = [step for step in at_any_depth(flow.steps) if step.is_attention]
+        self._attended = {atom for step in attention for operand in step.operands for atom in operand.atoms}
+
+    def is_cache(self, value: Value) -> bool:
+        narrowed = self._narrowed(value)
+        return bool(narrowed) and len(value.axes) > 2 and narrowed <= self._attended
+
+    def arrays(self) -> list[Any]:
+        return list(map(self._array, self.flow.arguments, self.arguments))
+
+    def _narrowed(self, value: Value) -> set[Label]:
+        return {atom for atom in value.atoms if atom.width(self.widths) != atom.size}
+
+    def _array(self, value: Value, argument: _Argument) -> Any:
+        needed = tuple(label.width(self.widths) for label in value.axes)
+        if not any(value.readers) or needed == (_shape(argument.layouts, True) if argument.layouts else value.shape):
+            return argument.array
+        returned = any(self._narrowed(each) == self._narrowed(value) for each in self.flow.outputs)
+        if argument.layouts is None and self.is_cache(value) and returned:
+            return argument.array[*map(slice, needed)]  # an empty cache, made for the whole model
+        cut = zip(value.axes, _shape(argument.layouts, True) if argument.layouts else needed, strict=True)
+        why = [self.reasons[a] for label, size in cut if size != label.size for a in label.atoms() if a in self.reasons]
+        if argument.layouts and why:
+            raise ValueError(
+                f"{argument.path} was pruned, but in this call {why[0]}: prune again with that layer in skip="
+            )
+        raise ValueError(
+            f"in this call {argument.path or 'an input'} meets pruned units in a way that evaluation did not: "
+            "prune again with their layer in skip=, or with uniform=True if blocks share it"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,162 +173,59 @@ class Narrowed:
 
     Attributes:
         model: The original, unedited model.
-        shapes: For each variable that is smaller, its path, its original shape and its new shape.
+        prunings: What each pruning changed.
+        network_kwargs: The keyword arguments that were given for training and for evaluation.
     """
 
     model: Any
-    shapes: tuple[tuple[str, Shape, Shape], ...]
+    prunings: tuple[Narrowing, ...]
     network_kwargs: tuple[Keywords, Keywords] = dataclasses.field(default=({}, {}), compare=False)
 
     @classmethod
-    def of(cls, network: Network, before: Variables, after: Variables) -> "Narrowed":
-        model, before, after = network.model, network.as_given(before), network.as_given(after)
-        full = {path: jnp.shape(leaf) for path, leaf in by_path(before).items()}
-        if isinstance(model, Narrowed):
-            full |= {path: shape for path, shape, _ in model.shapes}
-            model = model.model
-        small = {path: jnp.shape(leaf) for path, leaf in by_path(after).items()}
-        shapes = tuple((path, full[path], shape) for path, shape in small.items() if shape != full[path])
-        return cls(model, shapes, (network.train_kwargs, network.eval_kwargs))
+    def of(cls, network: Network, pruning: Narrowing) -> "Narrowed":
+        model = network.model
+        model, earlier = (model.model, model.prunings) if isinstance(model, Narrowed) else (model, ())
+        return cls(model, (*earlier, pruning), (network.train_kwargs, network.eval_kwargs))
 
-    def describe(self) -> list[Any]:
-        """What was cut, as plain JSON values."""
-        return [[path, list(full), list(small)] for path, full, small in self.shapes]
+    def describe(self) -> dict[str, Any]:
+        """What was cut, as values that JSON can hold."""
+        return {"prunings": [{"axes": dict(each.layouts), "halves": each.halves} for each in self.prunings]}
 
     @classmethod
     def described(cls, model: Any, description: Any, kwargs: tuple[Keywords, Keywords] = ({}, {})) -> "Narrowed":
-        """The original `model`, cut as `describe` said."""
-        return cls(model, tuple((path, tuple(full), tuple(small)) for path, full, small in description), kwargs)
+        """The original `model`, cut as `describe` said. Version 1 of the file has a list of paths and two shapes."""
 
-    def init(self, *args: Any, **kwargs: Any) -> Variables:
+        def frozen(node: Any) -> Any:
+            return tuple(map(frozen, node)) if isinstance(node, list | tuple) else node
+
+        if not isinstance(description, dict):
+            axes = {path: list(zip(full, small, strict=True)) for path, full, small in description}
+            description = {"prunings": [{"axes": axes, "halves": []}]}
+        prunings = (Narrowing(frozen(list(e["axes"].items())), frozen(e["halves"])) for e in description["prunings"])
+        return cls(model, tuple(prunings), kwargs)
+
+    def clone(self, **changes: Any) -> "Narrowed":
+        """The same cut of a linen module with other settings, such as `decode=True`."""
+        return dataclasses.replace(self, model=self.model.clone(**changes))
+
+    def corner(self, variables: Any) -> Any:
+        """Variables of the pruned model's structure and shapes, from those of the original model."""
+        return functools.reduce(lambda variables, pruning: pruning.corner(variables), self.prunings, variables)
+
+    def init(self, *args: Any, **kwargs: Any) -> Any:
         """New variables of the small shapes: a corner of the original model's."""
         return self.corner(self.model.init(*args, **kwargs))
 
-    def corner(self, variables: Variables) -> Variables:
-        """Variables of the pruned model's structure and shapes, from those of the original model."""
-        leaves = by_path(variables)
-        for path, full, _ in self.shapes:
-            if (found := jnp.shape(leaves[path]) if path in leaves else None) != full:
-                raise ValueError(f"{path} was cut from shape {full}, but in this model it is {found}")
-        return with_leaves(variables, {path: leaves[path][*map(slice, small)] for path, _, small in self.shapes})
-
-    def apply(self, variables: Variables, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         """As the original model's `apply`, in training or in evaluation."""
-        leaves, full = by_path(variables), {}
-        for path, original, small in self.shapes:
-            if path in leaves:
-                if leaves[path].shape != small:
-                    raise ValueError(f"the pruned model needs {path} of shape {small}, not {leaves[path].shape}")
-                full[path] = jax.ShapeDtypeStruct(original, leaves[path].dtype)
-        given, tree = jax.tree.flatten((args, kwargs))
-        arrays = {place: leaf for place, leaf in enumerate(given) if isinstance(leaf, jax.Array | np.ndarray)}
+        *earlier, last = self.prunings
+        inner = dataclasses.replace(self, prunings=tuple(earlier)) if earlier else self.model
+        return last.apply(inner.apply, len(earlier), variables, args, kwargs)
 
-        def original_apply(variables: Variables, arrays: dict[int, Any]) -> Any:
-            args, kwargs = jax.tree.unflatten(tree, [arrays.get(place, leaf) for place, leaf in enumerate(given)])
-            return self.model.apply(variables, *args, **kwargs)
-
-        flow = Flow(original_apply, with_leaves(variables, full), arrays)
-        return flow.evaluate(functools.partial(_narrow_step, _widths(flow, leaves)), variables, arrays)
-
-    def __call__(self, variables: Variables, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         return self.apply(variables, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
         # By this, `Network` finds a switch such as `train`.
         return inspect.signature(self.model) if callable(self.model) else inspect.Signature()
-
-
-def _widths(flow: Flow, leaves: dict[str, Any]) -> dict[Label, int]:
-    """The new size of each atom. A call may use the units in a way that the pruned one did not; that is refused."""
-    reasons = flow.labels.reasons()
-    used = {path: value for path, value in flow.variables.items() if any(value.readers)}
-    stored = [pair for path, value in used.items() for pair in zip(value.axes, jnp.shape(leaves[path]), strict=True)]
-    whole = [atom for label, size in stored if size == label.size for atom in label.atoms()]
-    widths = solve_widths(stored, {atom: atom.size for atom in [*reasons, *whole]})
-    for path, value in used.items():
-        if tuple(label_width(label, widths) for label in value.axes) != jnp.shape(leaves[path]):
-            cut = [label for label, size in zip(value.axes, leaves[path].shape, strict=True) if size != label.size]
-            why = [reasons[atom] for label in cut for atom in label.atoms() if atom in reasons]
-            reason = why[0] if why else "its units reach a layer that evaluation does not use"
-            raise ValueError(f"{path} was pruned, but in this call {reason}: prune again with that layer in skip=")
-    return widths
-
-
-def _narrow_step(widths: dict[Label, int], step: Step, *inputs: Any) -> Sequence[Any]:
-    """One equation on the small arrays. Most primitives take any size; a few hold sizes among their parameters."""
-    equation, params = step.equation, step.equation.params
-    new = [tuple(label_width(label, widths) for label in result.axes) for result in step.results]
-    old_inputs = [tuple(label.size for label in operand.axes) for operand in step.operands]
-    if new == shapes(equation) and old_inputs == list(map(jnp.shape, inputs)):
-        return bind(equation, *inputs)
-    changes: dict[str, Any] = {}
-    match step.name:
-        case "broadcast_in_dim" | "iota" | "random_bits":
-            changes["shape"] = new[0]
-        case "reshape":
-            changes["new_sizes"] = new[0]
-        case "split":
-            changes["sizes"] = tuple(shape[params["axis"]] for shape in new)
-        case "slice":
-            starts = [
-                _start(*each, widths) for each in zip(step.operands[0].axes, params["start_indices"], strict=True)
-            ]
-            spans = zip(params["start_indices"], params["limit_indices"], shapes(equation)[0], new[0], strict=True)
-            lengths = [stop - start - old + size for start, stop, old, size in spans]
-            changes = {"start_indices": tuple(starts), "limit_indices": tuple(np.add(starts, lengths).tolist())}
-        case "gather" | "dynamic_slice":
-            sizes = zip(params["slice_sizes"], old_inputs[0], inputs[0].shape, strict=True)
-            changes["slice_sizes"] = tuple(now if size == before else size for size, before, now in sizes)
-        case "conv_general_dilated" if params["feature_group_count"] > 1:
-            numbers = params["dimension_numbers"]
-            changes["feature_group_count"] = (
-                inputs[0].shape[numbers.lhs_spec[1]] // inputs[1].shape[numbers.rhs_spec[1]]
-            )
-        case name if name in CUSTOM_RULES:
-            return _resized(shapes(equation)[0], new[0], equation, *inputs)
-    return bind(equation, *inputs, **changes)
-
-
-def _start(label: Label, position: int, widths: dict[Label, int]) -> int:
-    """Where a position that falls between the parts of a sum has moved to."""
-    root = label.root
-    if root.kind != "sum":
-        return label_width(root, widths) if position == root.size else position
-    moved = 0
-    for part in root.parts:
-        moved += _start(part, min(max(position, 0), part.size), widths)
-        position -= part.size
-    return moved
-
-
-def _resized(old: Shape, new: Shape, equation: Any, *inputs: Any) -> Sequence[Any]:
-    """An equation of an elementwise function of arrays of shape `old`, on arrays of shape `new`."""
-    name, rule = equation.primitive.name, functools.partial(_resized, old, new)
-    if name not in CUSTOM_RULES or old not in shapes(equation):
-        return bind(equation, *inputs, **({"shape": new} if equation.params.get("shape") == old else {}))
-
-    def at_new_size(function: Callable[..., Any], *args: Any) -> Any:
-        def enlarged(leaf: Any) -> Any:
-            return jax.ShapeDtypeStruct(old, leaf.dtype) if jnp.shape(leaf) == new else leaf
-
-        jaxpr, result = trace(function, *jax.tree.map(enlarged, args))
-        return jax.tree.unflatten(jax.tree.structure(result), interpret(jaxpr, jax.tree.leaves(args), rule))
-
-    def original(*args: Any) -> list[Any]:
-        return bind(equation, *args)
-
-    def value(*args: Any) -> list[Any]:
-        return interpret(equation.params["call_jaxpr"], args, rule)
-
-    # The function's own derivative was traced at the old size too, so it gets the same treatment.
-    if name == "custom_jvp_call":
-        with_jvp = jax.custom_jvp(value)
-        with_jvp.defjvp(lambda args, tangents: at_new_size(functools.partial(jax.jvp, original), args, tangents))
-        return with_jvp(*inputs)
-    with_vjp = jax.custom_vjp(value)
-    with_vjp.defvjp(
-        lambda *args: (value(*args), args),
-        lambda args, cotangent: at_new_size(lambda args, ct: jax.vjp(original, *args)[1](ct), args, cotangent),
-    )
-    return with_vjp(*inputs)

@@ -1,33 +1,45 @@
 """Refits a layer by least squares on the inputs that it has left."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jswarm.core.struct import Struct, static
 from jswarm.pruning.arrays import Array, cho_solve, cholesky, namespace, plus_diagonal, while_loop
+from jswarm.pruning.layers import Reader
 from jswarm.pruning.moments import Moments
 
-_RIDGES = np.geomspace(1e-6, 10, 22)
-_ROWS_PER_INPUT = 8  # from here on the least ridge is as good as any
+_RIDGES = (1e-6, 1e-4, 1e-3, 1e-2, 5e-2, 0.25, 1.0, 5.0, 1e3)
+_ROWS_PER_INPUT = 50  # from here on the least ridge is as good as any
 
 
 class Regression(Struct):
     """One layer's problem: from its `alive` inputs, give the outputs that it gave in the original model.
 
     `dtype` is that of the stored kernel. `metric` weighs errors in the outputs; None weighs all alike.
+    `folds` are the `moments` of most rows and of the rest.
     """
 
     moments: Moments
-    kernel: Array
+    kernel: Array  # (inputs, outputs)
     alive: Array
     dtype: Any = static()
     metric: Array | None = None
+    folds: Sequence[Moments] = ()
 
     @property
     def xp(self) -> Any:
         return namespace(self.kernel)
+
+    def on(self, inputs: np.ndarray) -> "Regression":
+        """The problem of a layer that has only these inputs."""
+        return self.replace(
+            moments=self.moments.on(inputs), kernel=self.kernel[inputs], alive=self.alive[inputs], folds=()
+        )
 
     def scales(self) -> Array:
         """Each input's standard deviation, or zero if it is removed or no more than the rounding of its mean."""
@@ -35,21 +47,24 @@ class Regression(Struct):
         varies = variance > (2e-7 * self.moments.mean) ** 2 + 1e-36
         return self.xp.sqrt(self.xp.where(self.alive & varies, variance, 0))
 
+    def factor(self, ridge: float) -> tuple[Array, Array]:
+        """The inverse of each scale as a column, and the Cholesky factor of the inputs' regularised correlations."""
+        scales = self.scales()
+        inverse = (1 / self.xp.where(scales > 0, scales, self.xp.inf))[:, None]
+        # Weights that cancel each other must survive being rounded to the kernel's dtype.
+        ridge = max(ridge, float(jnp.finfo(self.dtype).eps) ** 2)
+        return inverse, _factor(self.moments.covariance * inverse * inverse.T, scales > 0, ridge)
+
     def solve(self, ridge: float) -> tuple[Array, Array]:
-        """The new kernel, and the Cholesky factor of the inputs' regularised correlations.
+        """The new kernel, and the Cholesky factor.
 
         The ridge pulls toward the present kernel, not zero, so what the rows do not determine stays as it was.
         """
-        xp, moments, scales = self.xp, self.moments, self.scales()
-        inverse = (1 / xp.where(scales > 0, scales, xp.inf))[:, None]
-        # Weights that cancel each other must survive being rounded to the kernel's dtype.
-        ridge = max(ridge, float(jnp.finfo(self.dtype).eps) ** 2)
-        factor = _factor(moments.covariance * inverse * inverse.T, scales > 0, ridge)
-        kept = xp.where(self.alive[:, None], self.kernel, 0)
-        lost = moments.covariance @ (self.kernel - kept)
-        if moments.drift_covariance is not None:
-            lost += moments.drift_covariance
-        return kept + inverse * cho_solve(factor, inverse * lost), factor
+        xp, moments, (inverse, factor) = self.xp, self.moments, self.factor(ridge)
+        kept, lost = xp.where(self.alive[:, None], self.kernel, 0), moments.drift_covariance
+        if xp is not np or (kept != self.kernel).any():
+            lost = moments.covariance @ (self.kernel - kept) + (0 if lost is None else lost)
+        return kept if lost is None else kept + inverse * cho_solve(factor, inverse * lost), factor
 
     def weighted(self, kernel: Array) -> Array:
         """`kernel` in outputs whose plain squared error is the weighted one."""
@@ -60,43 +75,49 @@ class Regression(Struct):
         shift = self.moments.mean @ (self.kernel - kernel.astype(self.dtype).astype(kernel.dtype))
         return shift if self.moments.drift is None else shift + self.moments.drift
 
-    def refit(self) -> tuple[Array, Array]:
-        """The new kernel, and the shift of its outputs."""
-        kernel, _ = self.solve(self._validated_ridge() if self.xp is np else 3e-6)
-        return kernel, self.shift(kernel)
+    def prior_ridge(self) -> float:
+        """A ridge from the number of rows alone. With few, a unit that seems to be a copy of others may not be one."""
+        if self.xp is not np:
+            return 1e-4
+        crowding = np.count_nonzero(self.scales()) / max(self.moments.rows, 1)
+        return min(0.05 * crowding**2, 1) if crowding > 0.25 else _RIDGES[0]
 
-    def _validated_ridge(self) -> float:
-        """The ridge that generalised cross-validation prefers. A fit to few rows for each input needs one."""
-        moments, scales = self.moments, self.scales()
-        used, freedom = np.flatnonzero(scales), moments.count - 1
-        if not 0 < freedom < _ROWS_PER_INPUT * len(used):
-            return _RIDGES[0]
-        removed = np.where(self.alive[:, None], 0, self.kernel)
-        lost = moments.covariance @ removed
-        total = np.sum(removed * lost)
-        if moments.drift_covariance is not None:
-            total += np.sum(2 * removed * moments.drift_covariance) + np.sum(moments.drift_variance)
-            lost += moments.drift_covariance
-        values, vectors = np.linalg.eigh(moments.covariance[np.ix_(used, used)] / np.outer(scales[used], scales[used]))
-        real = values > _RIDGES[0]
-        explained = np.sum((vectors[:, real].T @ (lost[used] / scales[used, None])) ** 2, 1) / values[real]
-        unexplained = max(total - explained.sum(), 0) if real.sum() < freedom else 0
-        shrinkage = _RIDGES[:, None] / (values[real] + _RIDGES[:, None])
-        spare = np.maximum(freedom - real.sum(), 0) + shrinkage.sum(1)
-        return _RIDGES[np.argmin((unexplained + shrinkage**2 @ explained) / spare**2)]
+    def best_ridge(self) -> float:
+        """The ridge with which a fit to one fold does best on the other."""
+        if self.xp is not np:
+            return 3e-6
+        if self.moments.rows > _ROWS_PER_INPUT * self.alive.sum() or len(self.folds) < 2 or not self.folds[1].count:
+            return self.prior_ridge()
+        fitted, other = self.replace(moments=self.folds[0]), self.folds[1]
+
+        @functools.cache
+        def error(place: int) -> float:
+            kernel = fitted.solve(_RIDGES[place])[0]
+            change, miss = kernel - self.kernel, self.replace(moments=other).shift(kernel) - fitted.shift(kernel)
+            slope = other.covariance @ change - (0 if other.drift is None else 2 * other.drift_covariance)
+            return np.sum(self.weighted(slope) * self.weighted(change)) + np.sum(self.weighted(miss) ** 2)
+
+        place = 3
+        for step in (1, -1):
+            while 0 <= place + step < len(_RIDGES) and error(place + step) < error(place):
+                place += step
+        return _RIDGES[place]
 
 
-def metric_of(sensitivity: Array, rows: int, examples: int) -> Array:
-    """A square root of the summed `g g^T` of `moments.sensitivities`, for each example.
-
-    From few rows only the diagonal is reliable. Where there is no gradient at all, as behind a step function,
-    every output counts alike.
-    """
-    xp, size = namespace(sensitivity), len(sensitivity)
-    usable = xp.isfinite(sensitivity).all() & (xp.trace(sensitivity) > 0)
-    sensitivity = xp.where(usable, sensitivity / examples, xp.eye(size, dtype=sensitivity.dtype))
-    diagonal, doubt = sensitivity.diagonal(), size / (size + rows)
-    return cholesky(plus_diagonal((1 - doubt) * sensitivity, doubt * diagonal + 1e-3 * diagonal.mean()))
+def regressions_of(
+    reader: Reader, folds: Sequence[Moments], kernel: Array, alive: Array, metric: Array | None
+) -> list[Regression]:
+    """One for each part of a layer."""
+    found = []
+    for part in range(reader.parts):
+        own = jax.tree.map(lambda leaf, part=part: leaf[part], list(folds))
+        own = own if reader.offset else [moments.about_origin() for moments in own]
+        moments = functools.reduce(Moments.merged, own)
+        matrix, weighing = kernel[part].astype(moments.mean.dtype), None if metric is None else metric[part]
+        found.append(
+            Regression(moments=moments, kernel=matrix, alive=alive, dtype=kernel.dtype, metric=weighing, folds=own)
+        )
+    return found
 
 
 def _factor(correlation: Array, used: Array, ridge: float) -> Array:
@@ -108,7 +129,7 @@ def _factor(correlation: Array, used: Array, ridge: float) -> Array:
 
     def failed(state: tuple[Array, Array]) -> Array:
         # In exact arithmetic no pivot is under the ridge; one far under it is about to amplify rounding.
-        return ~(state[1].diagonal().min() ** 2 > state[0] / 20) & (state[0] < 10)
+        return ~(state[1].diagonal().min() ** 2 > xp.minimum(state[0] / 20, 0.5)) & (state[0] < 1e6)
 
     start = xp.asarray(ridge, correlation.dtype), xp.zeros(correlation.shape, correlation.dtype)
     return while_loop(xp, failed, attempt, start)[1]

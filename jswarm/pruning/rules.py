@@ -8,25 +8,23 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from jax.extend import core
 
-from jswarm.core.jaxprs import equations
 from jswarm.pruning.labels import Label, Labels, combine
 
 type Axes = tuple[Label, ...]
-type Rule = Callable[..., Sequence[Axes]]
+type AxisRule = Callable[..., Sequence[Axes]]
 
-CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
     is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter not or pow reduce_precision rem round
     rsqrt select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor
+    stop_gradient sub tan tanh xor complex conj imag real log2 one_minus_square reshard
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 SPATIAL = "its units are the positions of a convolution or a pooling"
+GROUPED = "its units are the groups of a grouped convolution"
 
 
 def shapes(equation: core.JaxprEqn) -> list[tuple[int, ...]]:
@@ -40,10 +38,7 @@ def crosses(equation: core.JaxprEqn, what: str) -> str:
 
 
 def unknown(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> list[Axes]:
-    name = equation.primitive.name
-    if name in CUSTOM_RULES:
-        name = equation.params["call_jaxpr"].jaxpr.debug_info.func_name.strip("_")
-    reason = crosses(equation, f"the operation {name!r}")
+    reason = crosses(equation, f"the operation {equation.primitive.name!r}")
     labels.lock([label for axes in operands for label in axes], reason)
     return [tuple(labels.locked(size, reason) for size in shape) for shape in shapes(equation)]
 
@@ -57,20 +52,8 @@ def elementwise(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> lis
     return [result]
 
 
-def _custom(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> list[Axes]:
-    """An activation with a derivative rule of its own, such as `relu`."""
-    shape, *others = shapes(equation)
-
-    def acts_by_element(inner: Any) -> bool:
-        spreads_scalar = inner.primitive.name == "broadcast_in_dim" and not inner.invars[0].aval.shape
-        known = spreads_scalar or inner.primitive.name in ELEMENTWISE | CUSTOM_RULES | {"jit"}
-        arrays = any(np.ndim(variable.val) for variable in inner.invars if isinstance(variable, core.Literal))
-        return known and not arrays and all(found in (shape, ()) for found in shapes(inner))
-
-    body: Any = equation.params["call_jaxpr"]
-    alike = all(tuple(label.size for label in axes) in (shape, ()) for axes in operands)
-    plain = alike and not others and not body.consts and all(map(acts_by_element, equations(body)))
-    return (elementwise if plain else unknown)(labels, equation, *operands)
+def _unchanged(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> list[Axes]:
+    return list(operands)
 
 
 def _bitcast(labels: Labels, equation: core.JaxprEqn, axes: Axes) -> list[Axes]:
@@ -113,7 +96,7 @@ def _reduce(labels: Labels, equation: core.JaxprEqn, axes: Axes) -> list[Axes]:
     return [tuple(label for index, label in enumerate(axes) if index not in reduced)]
 
 
-def _along(touches: Callable[[dict[str, Any], int, int], bool]) -> Rule:
+def _along(touches: Callable[[dict[str, Any], int, int], bool]) -> AxisRule:
     """The rule of a primitive that keeps the rank, and works only along axes where `touches(params, axis, size)`."""
 
     def rule(labels: Labels, equation: core.JaxprEqn, axes: Axes, *scalars: Axes) -> list[Axes]:
@@ -147,6 +130,41 @@ def _split(labels: Labels, equation: core.JaxprEqn, axes: Axes) -> list[Axes]:
     axis, sizes = equation.params["axis"], equation.params["sizes"]
     parts = [labels.segment(axes[axis], end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
     return [(*axes[:axis], part, *axes[axis + 1 :]) for part in parts]
+
+
+def _unstack(labels: Labels, equation: core.JaxprEqn, axes: Axes) -> list[Axes]:
+    axis = equation.params["axis"]
+    labels.lock([axes[axis]], crosses(equation, "the operation 'unstack'"))
+    return [(*axes[:axis], *axes[axis + 1 :])] * len(equation.outvars)
+
+
+def _tile(labels: Labels, equation: core.JaxprEqn, axes: Axes) -> list[Axes]:
+    repeats = [Label(count) for count in equation.params["reps"]]
+    return [tuple(combine("product", pair) for pair in zip(repeats, axes, strict=True))]
+
+
+def _update(labels: Labels, equation: core.JaxprEqn, axes: Axes, update: Axes, *starts: Axes) -> list[Axes]:
+    """A write into part of an array, such as a cache of keys."""
+    for label, other in zip(axes, update, strict=True):
+        if label.size == other.size:
+            labels.tie(label, other)
+        else:
+            labels.lock([label, other], crosses(equation, "a write at an index"))
+    return [axes]
+
+
+def _scatter(labels: Labels, equation: core.JaxprEqn, axes: Axes, indices: Axes, update: Axes) -> list[Axes]:
+    numbers = equation.params["dimension_numbers"]
+    dropped = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    windows = zip(
+        [index for index in range(len(axes)) if index not in dropped], numbers.update_window_dims, strict=True
+    )
+    whole = {index: place for index, place in windows if index not in numbers.scatter_dims_to_operand_dims}
+    rest = [label for index, label in enumerate(axes) if index not in whole]
+    rest += [label for place, label in enumerate(update) if place not in whole.values()]
+    labels.lock([*indices, *rest], crosses(equation, "a write at an index"))
+    _update(labels, equation, tuple(axes[index] for index in whole), tuple(update[place] for place in whole.values()))
+    return [axes]
 
 
 def _join(labels: Labels, equation: core.JaxprEqn, *operands: Axes) -> list[Axes]:
@@ -188,7 +206,9 @@ def _convolution(labels: Labels, equation: core.JaxprEqn, image: Axes, kernel: A
     elif groups == channels.size:
         labels.tie(maps, combine("product", [channels, labels.locked(maps.size // groups, SPATIAL)]))
     else:
-        labels.lock([channels, inputs, maps], crosses(equation, "a grouped convolution"))
+        parts = labels.locked(groups, GROUPED)
+        labels.tie(channels, combine("product", [parts, inputs]))
+        labels.tie(maps, combine("product", [parts, Label(maps.size // groups)]))
     passed = {numbers.out_spec[0]: batch, numbers.out_spec[1]: maps}
     return [tuple(passed.get(place) or labels.locked(size, SPATIAL) for place, size in enumerate(shapes(equation)[0]))]
 
@@ -202,18 +222,20 @@ def _product(labels: Labels, equation: core.JaxprEqn, left: Axes, right: Axes) -
     return [(*(left[index] for index in left_batch), *left_free, *right_free)]
 
 
-# The two products leave their summed axes free: `flow` locks those unless the product is a layer with its own kernel.
-RULES: dict[str, Rule] = {
+# The two products leave their summed axes free: `structure` locks those where no cut can be made up for.
+RULES: dict[str, AxisRule] = {
     **dict.fromkeys(ELEMENTWISE, elementwise),
-    **dict.fromkeys(CUSTOM_RULES, _custom),
+    **dict.fromkeys(["psum", "psum_invariant", "pmax", "pmin", "pvary", "optimization_barrier"], _unchanged),
+    **dict.fromkeys(["scatter", "scatter-add"], _scatter),
     **dict.fromkeys(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"], _reduce),
     **dict.fromkeys(["argmax", "argmin"], _reduce),
     **dict.fromkeys(["reduce_window_sum", "reduce_window_max", "reduce_window_min"], _along(_windowed)),
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin"], _along(lambda params, axis, _: axis == params["axis"])),
     "rev": _along(lambda params, axis, _: axis in params["dimensions"]),
     "pad": _along(lambda params, axis, _: any(params["padding_config"][axis])),
-    "tile": _along(lambda *_: False),
+    "tile": _tile,
     "dynamic_slice": _along(lambda *_: False),
+    "dynamic_update_slice": _update,
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": _join,
@@ -228,4 +250,5 @@ RULES: dict[str, Rule] = {
     "squeeze": _reshape,
     "stack": _join,
     "transpose": _transpose,
+    "unstack": _unstack,
 }

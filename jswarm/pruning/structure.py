@@ -1,73 +1,29 @@
 """What can be cut in a model: its groups of units, and the layers that read them."""
 
 import dataclasses
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 
 from jswarm.core.jaxprs import equations
 from jswarm.models.network import Network, Variables
 from jswarm.pruning.arrays import Array, namespace
-from jswarm.pruning.axis import Axis, solve_widths
-from jswarm.pruning.flow import PRODUCTS, Flow, Product, by_path, summed_axes, with_leaves
-from jswarm.pruning.labels import Label, combine
+from jswarm.pruning.axis import Axis
+from jswarm.pruning.flow import PRODUCTS, Flow, Leaves, Step, at_any_depth, by_path, with_leaves
+from jswarm.pruning.labels import Label, atoms_of, combine
+from jswarm.pruning.layers import Group, Layer, Reader, Term
+from jswarm.pruning.products import Product, find_products, is_depthwise, needed_steps, objection
+from jswarm.pruning.rules import crosses
 
 type Masks = tuple[Array, ...]
 
 # The covariance of a layer's inputs is square: at this size each copy takes 2 GB in float64.
 MAX_INPUTS = 16_384
-
-
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Units that stay or go together: those of one layer, or of several that a sum or a gate ties."""
-
-    name: str
-    width: int
-    layers: tuple[str, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """A layer that makes units. `reason` says why they stay whole, if they do."""
-
-    name: str
-    kernel: str
-    units: Axis
-    reason: str | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Reader:
-    """A dense or convolution layer that reads units which can be cut. Its kernel is refitted after the cut."""
-
-    kernel: str
-    order: tuple[int, ...]  # the kernel's axes, inputs first
-    inputs: Axis
-    offset: tuple[str, int] | None
-    positions: int  # rows of inputs that one example gives
-
-    def matrix(self, leaves: Mapping[str, Any], xp: Any) -> Array:
-        """The kernel as inputs by outputs."""
-        return xp.asarray(leaves[self.kernel]).transpose(self.order).reshape(self.inputs.size, -1)
-
-    def stored(self, leaves: Mapping[str, Any], matrix: Array, shift: Array) -> dict[str, jax.Array]:
-        """The leaves that hold a new kernel, and add `shift` to the layer's outputs."""
-        kernel = leaves[self.kernel]
-        shaped = matrix.reshape([kernel.shape[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist())
-        changed = {self.kernel: jnp.asarray(shaped.astype(kernel.dtype))}
-        if self.offset is not None:
-            path, sign = self.offset
-            offset = namespace(shift).asarray(leaves[path])
-            moved = offset.astype(shift.dtype) + sign * shift.reshape(offset.shape)
-            changed[path] = jnp.asarray(moved.astype(offset.dtype))
-        return changed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +33,18 @@ class Structure:
     network: Network
     groups: tuple[Group, ...]
     layers: tuple[Layer, ...]
-    readers: tuple[Reader, ...]
+    readers: tuple[Reader, ...]  # every dense or convolution layer, in order of use
     axes: tuple[tuple[str, tuple[Axis, ...]], ...]  # of every variable
-    linear: frozenset[str]  # kernels and biases
-    products: tuple[tuple[float, tuple[Axis, ...]], ...]  # multiply-adds for one example, as factor and axes
-    largest: int  # elements in the largest array that one example gives
+    products: tuple[Term, ...]  # multiply-adds for one example
     differentiable: bool
 
     @property
     def widths(self) -> tuple[int, ...]:
         return tuple(group.width for group in self.groups)
+
+    @functools.cached_property
+    def weights(self) -> tuple[Term, ...]:
+        return tuple(Term(1, axes, path) for path, axes in self.axes if path.partition("/")[0] == "params")
 
     def all_kept(self, xp: Any = jnp) -> Masks:
         return tuple(xp.ones(width, bool) for width in self.widths)
@@ -99,95 +57,129 @@ class Structure:
 
         Other entries, such as a variance, no longer matter, and stay as they are since zero could divide.
         """
-        leaves, axes = by_path(variables), dict(self.axes)
-        for path in sorted(self.linear & leaves.keys()):
+        leaves = by_path(variables)
+        return with_leaves(variables, self.masked(leaves, tuple(map(jnp.asarray, masks)), range(len(masks))))
+
+    def masked(self, leaves: Leaves, masks: Sequence[Array], groups: Collection[int]) -> Leaves:
+        """As `mask`, on the leaves that hold some `groups`."""
+        leaves, axes = dict(leaves), dict(self.axes)
+        linear = {path for reader in self.readers for path in (reader.kernel, *(reader.offset or ())[:1])}
+        for path in sorted(linear & leaves.keys()):
             for index, axis in enumerate(axes[path]):
-                if axis.groups:
-                    shape = [-1 if other == index else 1 for other in range(len(axes[path]))]
-                    leaves[path] = jnp.where(axis.mask(masks).reshape(shape), leaves[path], 0)
-        return with_leaves(variables, leaves)
+                if any(group in groups for group in axis.groups):
+                    xp, shape = namespace(masks[0]), [-1 if other == index else 1 for other in range(len(axes[path]))]
+                    zero = xp.zeros((), leaves[path].dtype)
+                    leaves[path] = jnp.asarray(xp.where(axis.mask(masks, xp).reshape(shape), leaves[path], zero))
+        return leaves
 
     def parameters(self, widths: Any) -> Any:
         """The size of the "params" collection when group `i` has `widths[i]` units."""
-        shapes = (axes for path, axes in self.axes if path.startswith("params/"))
-        return sum(math.prod(axis.width(widths) for axis in axes) for axes in shapes)
+        return sum(term.size(widths) for term in self.weights)
 
     def multiply_adds(self, widths: Any) -> Any:
         """Those of the matrix products and convolutions, for one example."""
-        return sum(factor * math.prod(axis.width(widths) for axis in axes) for factor, axes in self.products)
+        return sum(term.size(widths) for term in self.products)
 
 
 def analyse(model: Any, variables: Variables, x: Any) -> Structure:
-    """Finds what can be cut, from the computation on a batch like `x`. Only shapes are read, so tracers will do."""
+    """Finds what `cut` can cut, from the computation on a batch like `x`. Only shapes are read, so tracers will do.
+
+    Attention and the layers under a `scan` stay whole; `prune` cuts those too.
+
+    >>> model, x = jswarm.MLP(hidden=(8, 4), outputs=2), jnp.ones((1, 3))
+    >>> analyse(model, jax.eval_shape(model.init, key, x), x).widths
+    (8, 4)
+    """
     network = Network.of(model)
     flow = Flow(network.predict, variables, x)
-    rows = jnp.shape(jax.tree.leaves(x)[0])[0]
-    makers = dict(_makers(flow))
-    reasons = _lock(flow, makers)
-    free = dict.fromkeys(atom for label in makers.values() for atom in label.atoms() if atom not in reasons)
+    for step in at_any_depth(flow.steps):
+        if step.is_attention:
+            reason = crosses(step.equation, str(objection(step)))
+            flow.labels.lock([label for operand in step.operands for label in operand.axes], reason)
+    return structure_of(network, flow)[0]
+
+
+def structure_of(
+    network: Network, flow: Flow, scores: Collection[Step] = (), families: Mapping[Label, Label] | None = None
+) -> tuple[Structure, dict[Label, int]]:
+    """The structure, and the group that each atom is. The products in `scores` may sum over fewer units."""
+    products, rows, families = find_products(needed_steps(flow)), flow.inputs[0].shape[0], families or {}
+    makers = dict(_makers(flow, products))
+    names = _layer_names(makers)
+    _lock_steps(flow, products, scores)
+    _lock_units(flow, products, makers, names, scores)
+    reasons = flow.labels.reasons()
+    shared = {families[atom]: reason for atom, reason in reasons.items() if atom in families}
+    reasons = {atom: shared[family] for atom, family in families.items() if family in shared} | reasons
+    free = dict.fromkeys(atom for atom in atoms_of(makers.values()) if atom not in reasons)
     index = {atom: number for number, atom in enumerate(free)}
 
     layers = []
     for path, label in makers.items():
         units = Axis.of(label, index)
         reason = None if units.groups else reasons[max(label.atoms(), key=lambda atom: atom.size)]
-        layers.append(Layer(_layer_name(path, makers), path, units, reason))
-    groups, seen = [], Counter[str]()
-    for atom, number in index.items():
-        names = tuple(layer.name for layer in layers if number in layer.units.groups)
-        groups.append(Group(names[0] + (f"[{seen[names[0]]}]" if seen[names[0]] else ""), atom.size, names))
-        seen[names[0]] += 1
-
-    readers = [_reader(path, product, index, rows) for path, product in flow.products.items()]
-    offsets = {reader.offset[0] for reader in readers if reader.offset}
-    arrays = [math.prod(a.size for a in v.axes) // rows for step in flow.steps for v in step.results if v.from_input]
+        layers.append(Layer(names[path], path, units, reason))
+    readers = tuple(_reader(path, product, index, rows) for path, product in products.items())
     primitives = {equation.primitive.name for equation in equations(flow.jaxpr)}
-    return Structure(
+    structure = Structure(
         network=network,
-        groups=tuple(groups),
+        groups=tuple(_groups(flow, index, families, layers, readers)),
         layers=tuple(layers),
-        readers=tuple(reader for reader in readers if reader.inputs.groups),
+        readers=readers,
         axes=tuple((path, tuple(Axis.of(a, index) for a in value.axes)) for path, value in flow.variables.items()),
-        linear=frozenset(flow.products.keys() | offsets),
-        products=tuple((factor / rows, tuple(Axis.of(a, index) for a in axes)) for factor, axes in _products(flow)),
-        largest=max([1, *arrays, *(reader.positions * reader.inputs.size for reader in readers)]),
+        products=tuple(_terms(flow.steps, {each.step: path for path, each in products.items()}, index, 1 / rows)),
         differentiable=not any(name == "while" or name.endswith("callback") for name in primitives),
     )
+    return structure, index
 
 
-def _makers(flow: Flow) -> Iterator[tuple[str, Label]]:
+def _makers(flow: Flow, products: Mapping[str, Product]) -> Iterator[tuple[str, Label]]:
     """Each matrix among the parameters, in order of use, with the axis of the units that it makes."""
-    offsets = {offset[0] for product in flow.products.values() if (offset := product.offset())}
+    offsets = {product.offset.path for product in products.values() if product.offset}
     for value in dict.fromkeys(operand for step in flow.steps for operand in step.operands):
-        if value.path in flow.products:
-            outputs = flow.products[value.path].kernel_axes()[1]
-            yield value.path, combine("product", [value.axes[axis] for axis in outputs])
+        if value.path in products:
+            yield value.path, _side(products[value.path], 1)
         elif value.path and value.path.startswith("params/") and len(value.axes) > 1 and value.path not in offsets:
             yield value.path, value.axes[-1]
 
 
-def _inputs(product: Product) -> Label:
-    return combine("product", [product.kernel.axes[axis] for axis in product.kernel_axes()[0]])
+def _side(product: Product, side: int) -> Label:
+    """The kernel's inputs (0) or outputs (1) as one axis."""
+    return combine("product", [product.kernel.axes[axis] for axis in product.kernel_axes()[side]])
 
 
-def _lock(flow: Flow, makers: Mapping[str, Label]) -> dict[Label, str]:
-    """Every atom that stays whole, and why."""
-    labels, inputs = flow.labels, {path: _inputs(product) for path, product in flow.products.items()}
+def _lock_steps(flow: Flow, products: Mapping[str, Product], scores: Collection[Step]) -> None:
+    """Locks the inputs, the outputs, and what is summed over where no cut can be made up for."""
+    labels, layers = flow.labels, {product.step for product in products.values()}
     labels.locks[:0] = [(label, "its units are the model's outputs") for value in flow.outputs for label in value.axes]
+    labels.lock([label for value in flow.inputs for label in value.axes], "its units are tied to the model's input")
+    for step in at_any_depth(flow.steps):
+        if step.name == "scan":
+            touched = [label for value in (*step.operands, *step.results) for label in value.axes]
+            labels.lock(touched, crosses(step.equation, "a 'scan' that is not over stacked weights"))
+        elif step in layers:
+            labels.lock([step.operands[0].axes[axis] for axis in step.batched(0)], "its units are experts")
+        elif step.name in PRODUCTS and not is_depthwise(step) and step not in scores:
+            summed = [*step.summed_labels(), *(step.operands[0].axes[axis] for axis in step.summed(0))]
+            labels.lock(summed, crosses(step.equation, objection(step) or "a product that the outputs do not need"))
+
+
+def _lock_units(
+    flow: Flow,
+    products: Mapping[str, Product],
+    makers: Mapping[str, Label],
+    names: Mapping[str, str],
+    scores: Collection[Step],
+) -> None:
+    labels, inputs = flow.labels, {path: _side(product, 0) for path, product in products.items()}
     for path, label in inputs.items():
         if label.size > MAX_INPUTS:
-            labels.lock([label], f"{_layer_name(path, makers)} reads more than {MAX_INPUTS:,} inputs")
+            labels.lock([label], f"{names[path]} reads more than {MAX_INPUTS:,} inputs")
         labels.lock(list(_squared(label)), "its units are multiplied in pairs")
-    read = {atom for label in inputs.values() for atom in label.atoms()}
-    made = {atom for label in makers.values() for atom in label.atoms()}
-    stored = [(label, label.size) for value in flow.variables.values() for label in value.axes]
-    atoms = {atom for label in [*makers.values(), *(label for label, _ in stored)] for atom in label.atoms()}
-    labels.lock(list(atoms - (read & made)), "no dense or convolution layer reads its units")
+    read = set(atoms_of([*inputs.values(), *(label for step in scores for label in step.summed_labels())]))
+    atoms = {atom for value in flow.variables.values() for atom in value.atoms} | set(atoms_of(makers.values()))
     labels.lock([atom for atom in atoms if atom.size == 1], "it has a single unit")
-    # A narrowed model tells its widths from the shapes of its variables alone.
-    solved = solve_widths(stored, {atom: atom.size for atom in labels.reasons()})
-    labels.lock(list(atoms - solved.keys()), "its units are only a part of every array that holds them")
-    return labels.reasons()
+    labels.lock(atoms - (read & set(atoms_of(makers.values()))), "no dense or convolution layer reads its units")
 
 
 def _squared(label: Label) -> Iterator[Label]:
@@ -200,34 +192,62 @@ def _squared(label: Label) -> Iterator[Label]:
         yield from _squared(part)
 
 
-def _layer_name(path: str, makers: Mapping[str, Label]) -> str:
-    """The module's path; the array's too, where a module holds several matrices."""
-    own = path.removeprefix("params/")
-    module = own.rpartition("/")[0]
-    shared = sum(other.startswith(f"params/{module}/") for other in makers) > 1
-    return module if module and not shared else own
+def _layer_names(paths: Collection[str]) -> dict[str, str]:
+    """The module's path, with the place in its stack; the array's name too, where a module holds several matrices."""
+    parts = {path: path.removeprefix("params/").partition("[") for path in paths}
+    arrays = {array for array, _, _ in parts.values()}
+    held = Counter(array[:end] for array in arrays for end, letter in enumerate(array) if letter == "/")
+    return {
+        path: (module if held[module := array.rpartition("/")[0]] == 1 else array) + bracket + place
+        for path, (array, bracket, place) in parts.items()
+    }
+
+
+def _groups(
+    flow: Flow,
+    index: Mapping[Label, int],
+    families: Mapping[Label, Label],
+    layers: Sequence[Layer],
+    readers: Sequence[Reader],
+) -> Iterator[Group]:
+    axes = [*(layer.units for layer in layers), *(reader.inputs for reader in readers)]
+    nestings = {pair for axis in axes for pair in axis.nestings()}
+    attention = [step for step in at_any_depth(flow.steps) if step.is_attention]
+    attended = {atom for step in attention for operand in step.operands for atom in operand.atoms}
+    # Heads are left after both of attention's products, and a head's features after one at most.
+    outlasted = Counter(atom for step in attention for atom in set(step.results[0].atoms))
+    first: dict[Label, int] = {}
+    for atom, number in index.items():
+        names = tuple(layer.name for layer in layers if number in layer.units.groups)
+        within = sorted(outer for outer, inner in nestings if inner == number and (inner, outer) not in nestings)
+        role = "units" if atom not in attended else "heads" if outlasted[atom] > 1 else "features"
+        yield Group(names[0], atom.size, names, first.setdefault(families.get(atom, atom), number), tuple(within), role)
 
 
 def _reader(path: str, product: Product, index: Mapping[Label, int], rows: int) -> Reader:
-    inputs, outputs = product.kernel_axes()
-    units = product.unit_axes()
-    positions = math.prod(a.size for axis, a in enumerate(product.step.results[0].axes) if axis not in units)
-    return Reader(path, (*inputs, *outputs), Axis.of(_inputs(product), index), product.offset(), -(-positions // rows))
+    geometry, (inputs, outputs) = product.geometry, (Axis.of(_side(product, side), index) for side in (0, 1))
+    positions = -(-math.prod(product.output.shape) // (outputs.size * rows))
+    order = sum(product.kernel_axes(), ())
+    return Reader(path, order, geometry.parts, inputs, outputs, product.offset, positions, geometry.taps)
 
 
-def _products(flow: Flow) -> Iterator[tuple[int, Sequence[Label]]]:
-    for step in flow.steps:
-        if step.name not in PRODUCTS:
-            if count := _nested_multiply_adds(step.equation):
-                yield count, ()
-        elif step.results[0].from_input:
-            yield 1, [*step.results[0].axes, *(step.operands[1].axes[axis] for axis in summed_axes(step.equation, 1))]
+def _terms(
+    steps: Sequence[Step], paths: Mapping[Step, str], index: Mapping[Label, int], factor: float
+) -> Iterator[Term]:
+    for step in steps:
+        if step.name in PRODUCTS and step.results[0].from_input:
+            labels = *step.results[0].axes, *step.summed_labels()
+            yield Term(factor, tuple(Axis.of(label, index) for label in labels), paths.get(step))
+        elif step.inside:
+            yield from _terms(step.inside, paths, index, factor * step.equation.params.get("length", 1))
+        elif step.name not in PRODUCTS and (count := _nested_multiply_adds(step.equation)):
+            yield Term(factor * count, ())
 
 
 def _nested_multiply_adds(equation: Any) -> int:
-    """The count inside a loop or a branch, where nothing is cut."""
+    """The count inside a `while_loop` or a branch, where nothing is cut."""
     if equation.primitive.name in PRODUCTS:
         shape = equation.invars[1].aval.shape
-        return equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed_axes(equation, 1))
+        return equation.outvars[0].aval.size * math.prod(shape[axis] for axis in Step(equation, []).summed(1))
     inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)
     return equation.params.get("length", 1) * sum(map(_nested_multiply_adds, inner))

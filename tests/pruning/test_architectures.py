@@ -63,6 +63,8 @@ CUTTABLE = {
     "reads its width": (between(lambda h: nn.relu(h) / h.shape[-1]), TABLE, [6]),
     "gate by slices": (between(lambda h: h[:, :4] * nn.sigmoid(h[:, 4:]), 8), TABLE, [4]),
     "joined to itself": (between(lambda h: jnp.concatenate([nn.relu(h), nn.relu(-h)], -1)), TABLE, [6]),
+    "activations": (between(lambda h: jnp.log2(jax.nn.squareplus(jax.nn.soft_sign(h)))), TABLE, [6]),
+    "unstack": (between(lambda h: jnp.multiply(*jnp.unstack(h.reshape(-1, 2, 4), axis=1)), 8), TABLE, [4]),
     "remat": (lambda x, train: nn.remat(nn.Dense)(3)(nn.relu(nn.remat(nn.Dense)(6)(x))), TABLE, [6]),
 }
 
@@ -110,16 +112,16 @@ def test_what_mixes_units_leaves_the_layer_whole_and_says_why(name):
     assert any(reason in layer.reason for layer in structure.layers), structure.layers
 
 
-def test_attention_and_the_stream_stay_whole():
+def test_the_stream_stays_whole_and_a_criterion_without_data_needs_one_row():
     model = Model(transformer)
-    report = jswarm.prune(
-        model, filled(model, TOKENS), TOKENS, keep=0.5, criterion="magnitude", compensate=False
-    ).report
-    assert report.widths == {"gate": 6, "up": 6, "fused": 10}
+    options = {"keep": 0.5, "criterion": "magnitude", "compensate": False}
+    report = jswarm.prune(model, filled(model, TOKENS), TOKENS[:1], **options).report
+    attention = {f"attention/{name}": 4 for name in ("query", "key", "value")}
+    assert report.widths == {**attention, "gate": 6, "up": 6, "fused": 10}
     assert report.kept["gate"] == report.kept["up"]
-    assert "attention" in report.whole["attention/value"]
     assert "LayerNorm" in report.whole["down"]
     assert "outputs" in report.whole["head"]
+    assert report.reach["multiply_adds"] == pytest.approx(1 - 5 * 8 * 11 / report.multiply_adds.before)
 
 
 def test_a_reader_past_the_limit_is_left_whole(monkeypatch):

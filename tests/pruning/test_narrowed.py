@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import AxisType, NamedSharding
 
 import jswarm
 from jswarm.models.network import Network
@@ -91,6 +92,40 @@ def test_a_training_call_that_mixes_the_units_is_refused():
     small = narrowed(Model(build))
     with pytest.raises(ValueError, match=r"in this call its units cross .*softmax"):
         small.model.apply(small.variables, X, train=True)
+
+
+def test_it_runs_under_pmap_with_synchronised_statistics():
+    def build(x, train, width=8):
+        return nn.Dense(3, name="out")(nn.BatchNorm(not train, axis_name="devices")(nn.Dense(width)(x)))
+
+    small = narrowed(Model(build))
+
+    def step(model):
+        def loss(variables, x):
+            predictions, updated = model.apply(variables, x, train=True, mutable=["batch_stats"])
+            return jnp.sum(predictions**3), updated
+
+        return jax.pmap(jax.grad(loss, has_aux=True), "devices", in_axes=(None, 0))(
+            small.variables, X.reshape(2, 20, 5)
+        )
+
+    expected = step(Model(lambda x, train: build(x, train, 5)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), step(small.model), expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_weights_come_back_sharded(kind):
+    def model(params, x):
+        return jnp.matmul(jnp.tanh(x @ params["up"]), params["down"], **({"out_sharding": jax.P()} if explicit else {}))
+
+    mesh, explicit = jax.make_mesh((2,), ("model",), (kind,)), kind is AxisType.Explicit
+    shardings = {"up": NamedSharding(mesh, jax.P(None, "model")), "down": NamedSharding(mesh, jax.P("model"))}
+    with jax.set_mesh(mesh):
+        params = jax.device_put({"up": rows(5, 3)[:, [0, 1, 2] * 4], "down": rows(12, 2)}, shardings)
+        small = jswarm.prune(model, params, X, keep=0.42)
+        assert small.variables["up"].shape == (5, 6)  # five would not divide
+        assert all(small.variables[name].sharding.is_equivalent_to(shardings[name], 2) for name in params)
+        assert_close(np.asarray(jax.jit(small.predict)(X)), np.asarray(model(params, X)), 1e-3)
 
 
 class Block(nnx.Module):

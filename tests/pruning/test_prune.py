@@ -13,7 +13,7 @@ import jswarm
 from jswarm.pruning import batches
 from jswarm.pruning.criteria import CRITERIA
 from jswarm.pruning.moments import Moments
-from tests.pruning.zoo import Model, assert_close, filled, outputs, rows
+from tests.pruning.zoo import Model, assert_close, filled, outputs, relative_error, rows
 
 X = rows(240, 5)
 MODEL = jswarm.MLP(hidden=(16, 12), outputs=3, activation="relu")
@@ -61,11 +61,12 @@ def test_a_budget_is_taken_from_the_layer_that_can_spare_it():
 
 
 def test_a_tolerance_is_met_and_nearly_used():
-    assert 0.12 < prune(tolerance=0.2).report.error <= 0.2
-    # Twelve rows can be fitted exactly by far fewer units, which says nothing of other rows.
-    few, expected = prune(X[:12], tolerance=0.02), outputs(MODEL, VARIABLES, X)
-    assert np.std(outputs(few.model, few.variables, X) - expected) < 0.15 * expected.std(0).mean()
-    assert prune(tolerance=0).report.error < 1e-6
+    pruner, fresh = jswarm.Pruner(MODEL, VARIABLES, X), rows(1000, 5, seed=1)
+    small, expected = pruner.prune(tolerance=0.2), outputs(MODEL, VARIABLES, fresh)
+    assert 0.12 < small.report.error <= 0.2
+    assert relative_error(outputs(small.model, small.variables, fresh), expected) < 0.2
+    assert pruner.prune(keep=0.5).report.kept == prune(keep=0.5).report.kept
+    assert pruner.prune(tolerance=0).report.error < 1e-6
 
 
 def test_the_report_prints_what_was_cut():
@@ -76,7 +77,7 @@ def test_the_report_prints_what_was_cut():
     assert "whole: its units are the model's outputs" in str(report)
 
 
-def test_streams_give_the_result_of_the_array(monkeypatch):
+def test_streams_give_the_result_of_the_array():
     expected = prune(keep=0.5)
     parts = np.split(X, [1, 8, 8, 100])
 
@@ -86,46 +87,45 @@ def test_streams_give_the_result_of_the_array(monkeypatch):
             buffer[:] = part
             yield buffer
 
-    monkeypatch.setattr(batches, "_BATCH_ROWS", 80)
     for stream in (parts, iter(parts), lambda: iter(parts), overwriting, overwriting(), X.tolist()):
         small = prune(stream, keep=0.5)
         assert (small.report.kept, small.report.rows) == (expected.report.kept, len(X))
         assert_close(outputs(small.model, small.variables, X), outputs(expected.model, expected.variables, X), 1e-3)
 
 
-def test_a_stream_that_is_read_once_is_sampled_evenly_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(batches, "SAMPLE_BYTES", 2**20)
+def test_a_long_stream_is_sampled_evenly_in_bounded_memory():
     tracemalloc.start()
-    sample = batches.Batches.of(np.full((100, 50), number, np.float32) for number in range(1000))
+    (sample,) = batches.sample((rows(100, 50, seed=number) + number for number in range(1000)), 2**17)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * 2**20  # of 20 MB
-    assert 400 < np.concatenate(list(sample)).mean() < 600
+    assert len(sample) == 2**17 // 50
+    assert 450 < sample.mean() < 550
+    assert 40 < prune(keep=0.5, memory=10_000).report.rows < 100
 
 
 def test_merged_moments_equal_those_of_all_rows():
-    inputs, drift = X + 1000 * np.arange(5, dtype=np.float32), rows(240, 2, seed=1) + X[:, :2]
+    inputs, drift = jnp.asarray(X + 1000 * np.arange(5, dtype=np.float32)), rows(240, 2, seed=1) + X[:, :2]
     drift[:40] += 3
     merged = jax.jit(lambda: Moments.of(inputs[:40], drift[:40]).merged(Moments.of(inputs[40:], drift[40:])))()
-    expected = np.cov(inputs.astype(float).T, drift.T, bias=True)
+    expected = np.cov(np.float64(inputs).T, drift.T, bias=True)
     np.testing.assert_allclose(merged.covariance, expected[:5, :5], atol=1e-4)
     np.testing.assert_allclose(merged.drift_covariance, expected[:5, 5:], atol=1e-3)
-    np.testing.assert_allclose(merged.drift_variance, drift.var(0), rtol=1e-5)
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
-def test_one_row_and_dead_units_give_finite_weights(criterion):
+def test_dead_units_give_finite_weights(criterion):
     dead = copy.deepcopy(VARIABLES)
     dead["params"]["Dense_0"]["bias"][:] = -100
-    for small in (prune(X[:1], keep=0.5, criterion=criterion), prune(variables=dead, keep=0.5, criterion=criterion)):
-        assert small.model.hidden == (8, 6)
-        assert max(abs(np.asarray(leaf)).max() for leaf in jax.tree.leaves(small.variables)) <= 100
-        assert small.report.error < 1e-3
+    small = prune(variables=dead, keep=0.5, criterion=criterion)
+    assert small.model.hidden == (8, 6)
+    assert max(abs(np.asarray(leaf)).max() for leaf in jax.tree.leaves(small.variables)) <= 100
+    assert small.report.error < 1e-3
 
 
 def test_fewer_rows_than_units_still_beat_no_compensation():
     def error(**options):
-        small = prune(X[:12], keep=0.75, **options)
+        small = prune(X[:20], keep=0.75, **options)
         return np.std(outputs(small.model, small.variables, X) - outputs(MODEL, VARIABLES, X))
 
     assert error() < error(compensate=False)
@@ -167,6 +167,9 @@ def test_bfloat16_stays_bfloat16_and_about_as_accurate():
         ({"widths": {"Dense_0": 2}, "skip": "Dense_0"}, "skip leaves"),
         ({"keep": 0.5, "skip": "dense"}, "no layer is named 'dense'"),
         ({"keep": 0.5, "criterion": "l1"}, "unknown criterion"),
+        ({"keep": 0.5, "low_rank": True}, "needs a budget"),
+        ({"keep": 0.5, "x": X[:1]}, "1 distinct rows"),
+        ({"keep": 0.5, "x": np.tile(X[:10], (30, 1))}, "10 distinct rows"),
         ({"keep": 0.5, "x": X[:0]}, "no rows"),
         ({"keep": 0.5, "x": X * np.nan}, "NaN"),
         ({"keep": 0.5, "x": X[:, :4]}, "does not run on x"),

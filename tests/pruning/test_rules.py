@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -9,11 +10,12 @@ import jswarm
 from jswarm.pruning import greedy
 from jswarm.pruning.criteria import CRITERIA
 from jswarm.pruning.cut import cut, cut_pair
-from jswarm.pruning.moments import Moments, measure
+from jswarm.pruning.moments import Activations, Moments, Sample
 from jswarm.pruning.regression import Regression
 from jswarm.pruning.shrink import shrink
 from jswarm.pruning.structure import analyse
-from tests.pruning.zoo import Model, assert_close, filled, outputs, rows, two_layers
+from jswarm.pruning.subject import Subject
+from tests.pruning.zoo import Model, assert_close, filled, outputs, relative_error, rows, two_layers
 
 X = rows(200, 5)
 MODEL = jswarm.MLP(hidden=(8,), outputs=3, activation="tanh")
@@ -25,13 +27,20 @@ def hidden(variables, x=X):
     return np.tanh(x.astype(float) @ layer["kernel"] + layer["bias"])
 
 
+def fitted_rows(model, variables):
+    """The rows of X that are not held out."""
+    return np.concatenate(Subject.of(model, variables, X).fitted.batches)
+
+
 def residual_error(inputs, targets):
     design = np.column_stack([inputs, np.ones(len(inputs))])
     return np.sum((design @ np.linalg.lstsq(design, targets)[0] - targets) ** 2) / len(inputs)
 
 
 def regression_of(inputs, kernel):
-    moments = Moments(count=len(inputs), mean=inputs.mean(0), covariance=np.cov(inputs.T, bias=True))
+    moments = Moments(
+        count=len(inputs), squares=len(inputs), mean=inputs.mean(0), covariance=np.cov(inputs.T, bias=True)
+    )
     return Regression(moments=moments, kernel=kernel, alive=np.ones(len(kernel), bool), dtype=np.dtype("float64"))
 
 
@@ -49,10 +58,11 @@ def test_greedy_removal_equals_refitting_without_each_unit(block):
     gone = []
     for _ in range(4):
         gone.append(min(set(range(7)) - set(gone), key=lambda unit: error([*gone, unit])))
-    alive, costs = greedy.remove_greedily(
+    alive, costs, order = greedy.remove_greedily(
         list(map(regression_of, readers, kernels)), [entries] * 2, np.ones(7, bool), 3
     )
     assert set(np.flatnonzero(~alive)) == set(gone)
+    assert order[:4].tolist() == gone
     assert costs.sum() == pytest.approx(error(gone), rel=2e-2)
 
 
@@ -60,18 +70,21 @@ def test_a_refit_on_as_many_rows_as_inputs_does_not_overfit():
     generator = np.random.default_rng(0)
     inputs = generator.normal(size=(1062, 20)) @ generator.normal(size=(20, 90)) + 2 * generator.normal(size=(1062, 90))
     regression = regression_of(inputs[:62], generator.normal(size=(90, 4))).replace(alive=np.arange(90) < 60)
+    regression = regression.replace(
+        folds=[regression_of(part, regression.kernel).moments for part in (inputs[:46], inputs[46:62])]
+    )
 
     def error(kernel):
         return np.std(inputs[62:] @ (kernel - regression.kernel))
 
-    assert error(regression.refit()[0]) < 0.5 * error(regression.solve(1e-6)[0])
+    assert error(regression.solve(regression.best_ridge())[0]) < 0.5 * error(regression.solve(1e-6)[0])
 
 
 def test_a_wide_layer_loses_its_copies_and_keeps_one_of_each():
     base = np.random.default_rng(0).normal(size=(1500, 300))
     inputs = np.tile(base, 3)
     regression = regression_of(inputs, rows(900, 5).astype(float))
-    alive, _ = greedy.remove_greedily([regression], [np.arange(900)[:, None]], np.ones(900, bool), 300)
+    alive, *_ = greedy.remove_greedily([regression], [np.arange(900)[:, None]], np.ones(900, bool), 300)
     assert (alive.reshape(3, 300).sum(0) == 1).all()
 
 
@@ -82,9 +95,11 @@ def test_compensation_is_the_least_squares_fit(criterion):
         jswarm.prune(MODEL, variables, X, widths=4, criterion=criterion, compensate=c) for c in (True, False)
     )
     kept, expected = list(small.report.kept["Dense_0"]), outputs(MODEL, variables, X)
-    error = np.sum((outputs(small.model, small.variables, X) - expected) ** 2) / len(X)
-    assert error == pytest.approx(residual_error(hidden(variables)[:, kept], expected), rel=1e-2)
-    assert small.report.error == pytest.approx(np.sqrt(error / expected.var(0).sum()), rel=1e-3)
+    fitted = np.isin(X[:, 0], fitted_rows(MODEL, variables)[:, 0])
+    squares = (outputs(small.model, small.variables, X) - expected) ** 2
+    least = residual_error(hidden(variables)[fitted][:, kept], expected[fitted])
+    assert squares[fitted].sum(1).mean() == pytest.approx(least, rel=5e-2)
+    assert small.report.error == pytest.approx(np.sqrt(np.mean(squares[~fitted] / expected.var(0))), rel=1e-3)
     last = variables["params"]["Dense_1"]
     np.testing.assert_array_equal(plain.variables["params"]["Dense_1"]["kernel"], last["kernel"][kept])
     np.testing.assert_array_equal(plain.variables["params"]["Dense_1"]["bias"], last["bias"])
@@ -94,12 +109,12 @@ def test_the_plain_criteria_rank_as_their_formulas_do():
     variables = filled(MODEL, X)
     into, out = (variables["params"][name]["kernel"] for name in ("Dense_0", "Dense_1"))
     out *= np.geomspace(0.2, 5, 8, dtype=np.float32)[np.random.default_rng(0).permutation(8), None]
-    units = hidden(variables)
+    units = hidden(variables, fitted_rows(MODEL, variables))
     covariance = np.cov(units.T, bias=True)
     decayed = np.linalg.solve(covariance + 0.1 * covariance.diagonal().mean() * np.eye(8), covariance @ out)
     scores = {
         "magnitude": (into**2).sum(0) + (out**2).sum(1),
-        "sensitivity": (units**2).mean(0) * (out**2).sum(1),
+        "sensitivity": (units**2).mean(0) * (out**2 / outputs(MODEL, variables, X).var(0)).sum(1),
         "weight_decay": (decayed**2).sum(1),
     }
     for criterion, score in scores.items():
@@ -113,10 +128,22 @@ def test_a_later_layer_is_fitted_to_the_original_outputs():
     small = jswarm.prune(model, variables, X, widths=(3, 4))
     second = small.variables["params"]["Dense_2"]  # the layers are numbered from the outside in
     middle = small.variables["params"]["Dense_1"]
-    units = np.tanh(np.tanh(X @ second["kernel"] + second["bias"]) @ middle["kernel"] + middle["bias"])
-    expected = outputs(model, variables, X)
-    error = np.sum((outputs(small.model, small.variables, X) - expected) ** 2) / len(X)
-    assert error == pytest.approx(residual_error(units, expected), rel=1e-2)
+    x = fitted_rows(model, variables)
+    units = np.tanh(np.tanh(x @ second["kernel"] + second["bias"]) @ middle["kernel"] + middle["bias"])
+    expected = outputs(model, variables, x)
+    error = np.sum((outputs(small.model, small.variables, x) - expected) ** 2) / len(x)
+    assert error == pytest.approx(residual_error(units, expected), rel=2e-2)
+
+
+def test_a_block_mends_what_an_earlier_one_left_in_the_stream():
+    def model(params, x):
+        stream = x + jnp.tanh(x @ params["first"]) @ params["lost"]
+        return stream + params["gain"] * (jnp.tanh(x @ params["second"]) @ params["mends"])
+
+    first = rows(5, 4)
+    params = {"first": first, "lost": rows(4, 5, seed=1), "second": first[:, ::-1], "mends": rows(4, 5, seed=2)}
+    small = jswarm.prune(model, params | {"gain": np.linspace(1, 3, 5, dtype=np.float32)}, X, widths={"first": 1})
+    assert small.report.error < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -129,11 +156,12 @@ def test_a_later_layer_is_fitted_to_the_original_outputs():
 def test_patches_times_the_kernel_give_the_convolution(layer):
     model, x = Model(lambda x, train: layer()(nn.Conv(4, (1, 1))(x))), rows(7, 5, 4, 2)
     variables = filled(model, x)
-    structure = analyse(model, variables, x)
-    (moments,) = jax.jit(measure, static_argnums=(0, 2))(structure.network, x, structure.readers, variables, None)
-    kernel = variables["params"][structure.readers[0].kernel.split("/")[1]]["kernel"].reshape(-1, 3)
+    subject = Subject.of(model, variables, x)
+    reader = subject.structure.readers[1]
+    (moments,) = Activations(Sample(subject.computation, [x], np), subject.leaves).measure(reader)
+    kernel = variables["params"][reader.kernel.split("/")[1]]["kernel"].reshape(-1, 3)
     expected = np.cov(outputs(model, variables, x).reshape(-1, 3).T, bias=True)
-    assert_close(kernel.T @ np.asarray(moments.covariance) @ kernel, expected)
+    assert_close(kernel.T @ moments.covariance[0] @ kernel, expected)
 
 
 def test_a_constant_channel_is_not_free_under_zero_padding():
@@ -224,9 +252,13 @@ def test_the_compiled_cut_of_a_deep_model_agrees_with_prune(criterion):
     model = Model(two_layers)
     variables, widths = filled(model, X), np.array([[5, 4], [3, 2]])
     structure = analyse(model, variables, X)
-    cuts = jax.jit(jax.vmap(lambda width: cut(structure, variables, structure.all_kept(), X, width, criterion)))(widths)
+    x = fitted_rows(model, variables)
+    cuts = jax.jit(jax.vmap(lambda width: cut(structure, variables, structure.all_kept(), x, width, criterion)))(widths)
     for lane, width in enumerate(widths):
         masked, masks = jax.tree.map(lambda leaf, lane=lane: np.asarray(leaf)[lane], cuts)
         small = jswarm.prune(model, variables, X, widths=width, criterion=criterion)
-        assert [tuple(np.flatnonzero(mask)) for mask in masks] == list(small.report.kept.values())[:2]
-        assert_close(outputs(model, masked, X), outputs(small.model, small.variables, X), 5e-3)
+        assert [mask.sum() for mask in masks] == width.tolist()
+        # By default `prune` also weighs its rows, so the two agree in their error and not in every weight.
+        pair = outputs(model, masked, X), outputs(small.model, small.variables, X)
+        errors = [relative_error(each, outputs(model, variables, X)) for each in pair]
+        assert errors[0] == pytest.approx(errors[1], rel=0.2 if criterion == "default" else 1e-3)

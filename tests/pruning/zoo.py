@@ -48,6 +48,10 @@ def assert_close(actual, expected, tolerance=1e-4):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.std(expected))
 
 
+def relative_error(actual, expected):
+    return np.sqrt(np.mean(np.mean((actual - expected) ** 2, 0) / np.var(expected, 0)))
+
+
 def two_layers(x, train):
     return nn.Dense(3)(nn.tanh(nn.Dense(6)(nn.tanh(nn.Dense(8)(x)))))
 
