@@ -53,12 +53,14 @@ def default_optimizer(
     space = jax.eval_shape(lambda: Space.of(params, None, frozen))
     particles = -(-40 // workers) * workers
     budget = min(particles * (steps or evaluations or STEPS), evaluations or math.inf)
+    # A search along the axes suits integers and a lone variable. On other losses it must first find a sum.
+    by_axes = space.whole is not None or space.dimensions == 1
     stages = [
         CMA(multiple=workers, afresh=True) if population is None else Population(optimizer=population, afresh=True),
-        Axes(only_sums=space.whole is None),
+        Axes(only_sums=not by_axes),
         Descent(gradients=gradients, trials=workers),
     ]
-    opening, cycle = (_for_reals if space.whole is None else _for_integers)(budget, budget / space.dimensions)
+    opening, cycle = (_axes_first if by_axes else _descent_first)(budget, budget / space.dimensions)
     # Each step of a descent solves for all the constraints at once.
     if not len(space.reals) or constrained > 500:
         stages.pop(DESCENT)
@@ -69,7 +71,7 @@ def default_optimizer(
 _POLISH, _FINISH = Turn(DESCENT, 0.5), Turn(DESCENT, 0.5, "best")
 
 
-def _for_reals(budget: float, each: float) -> tuple[list[Turn], list[Turn]]:
+def _descent_first(budget: float, each: float) -> tuple[list[Turn], list[Turn]]:
     """The turns that are taken once, and those that repeat. `each` is the budget for each variable."""
     opening = [
         # Nothing else gets far on under 200 evaluations a variable.
@@ -83,6 +85,6 @@ def _for_reals(budget: float, each: float) -> tuple[list[Turn], list[Turn]]:
     return opening, [Turn(POPULATION, 0.97), _POLISH, Turn(DESCENT, 0.3, "random", earned=True), _FINISH]
 
 
-def _for_integers(budget: float, each: float) -> tuple[list[Turn], list[Turn]]:
+def _axes_first(budget: float, each: float) -> tuple[list[Turn], list[Turn]]:
     opening = [Turn(AXES, min(0.5, 0.01 + 30 / each)), Turn(DESCENT, 0.2, "best")]
     return opening, [Turn(POPULATION, 0.7), _POLISH, Turn(AXES, min(0.5, 0.01 + 20 / each), "best"), _FINISH]

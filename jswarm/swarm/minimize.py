@@ -5,20 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 
 from jswarm.backend.compiling import tuning_for
-from jswarm.backend.device import following
+from jswarm.backend.device import following, tuned_for_cpu
 from jswarm.core.driver import Callback, Job, Run, Store, drive
 from jswarm.core.history import Record
-from jswarm.core.jaxprs import largest_array
+from jswarm.core.jaxprs import largest_array, trace
 from jswarm.core.keys import fast_key
 from jswarm.core.struct import static
 from jswarm.core.tracing import Traced
-from jswarm.core.trees import frozen_flags
-from jswarm.swarm.bounds import check_start
+from jswarm.core.trees import frozen_flags, is_traced
+from jswarm.swarm.bounds import as_bounds, check_start
 from jswarm.swarm.default import default_optimizer
 from jswarm.swarm.optimizer import Optimizer
-from jswarm.swarm.problem import Constraints, constraint_values, stopping_for, traced_at
+from jswarm.swarm.problem import Constraints, constraint_values, default_tolerances, stopping_for, traced_at
 from jswarm.swarm.pso import default_swarm
 from jswarm.swarm.relay import Relay
 from jswarm.swarm.result import Result
@@ -111,7 +112,8 @@ def minimize(
         patience: Stop after this many steps without a new best.
         bounds: (lower, upper) or a pair for each variable, in place of the optimiser's.
         constraints: A function of the point whose values, any pytree, must all be at most 0.
-        equalities: Likewise, but they must be 0, to within `tolerance`: by default 1e-5, or 1e-8 in 64-bit mode.
+        equalities: Likewise, but they must be 0, to within `tolerance`: by default 1e-5, or 1e-8 in 64-bit mode,
+            and less for one that varies by less than 1 over the starting range.
         frozen: Leaves to leave alone: a pytree of flags, or a function of a leaf's path.
         noisy: Call `loss(params, key)`, with one key for all the points of a step, and score stored bests again.
         keep_positions: Record every particle's flat position at every step.
@@ -124,6 +126,9 @@ def minimize(
     """
     check_start(coded(params), None, None)
     require_number("tolerance", tolerance, least=0, optional=True)
+    if equalities is not None and tolerance is None:
+        walls = getattr(optimizer, "bounds", None) if bounds is None else as_bounds(bounds)
+        tolerance = default_tolerances(equalities, params, walls, frozen)
 
     def score(params: Any, *noise: jax.Array) -> Scores:
         value = as_scores(loss(params, *noise), jnp.result_type(float)).loss
@@ -152,5 +157,15 @@ def minimize(
             noisy=noisy,
             positions=keep_positions,
         )
-        result = drive(search, callback, checkpoint)
+        # The runs of a `vmap` are in different stages, and in step each would wait for all. A CPU takes them in turn.
+        if isinstance(optimizer, Relay) and tuned_for_cpu() and is_traced(search):
+            result = _one_run_at_a_time(lambda: drive(search, callback, checkpoint))
+        else:
+            result = drive(search, callback, checkpoint)
     return result.replace(params=with_options(result.params))
+
+
+def _one_run_at_a_time(run: Callable[[], Result]) -> Result:
+    program, result = trace(run)
+    looped = sequential_vmap(lambda *arrays: jax.core.eval_jaxpr(program.jaxpr, arrays))
+    return jax.tree.unflatten(jax.tree.structure(result), looped(*program.consts))

@@ -1,5 +1,6 @@
 """From `minimize`'s arguments to what an optimiser takes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,15 @@ import numpy as np
 
 from jswarm.backend.device import exact_products
 from jswarm.core.driver import Stopping
+from jswarm.core.keys import fast_key
 from jswarm.core.tracing import Traced
-from jswarm.core.trees import is_traced, require_count
+from jswarm.core.trees import frozen_flags, is_traced, require_count
+from jswarm.swarm.bounds import Bounds, held_inside
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.relay import Relay
-from jswarm.swarm.variables import called_with_options, decoded
+from jswarm.swarm.space import Space
+from jswarm.swarm.spread import scatter
+from jswarm.swarm.variables import called_with_options, coded, decoded
 
 type Constraints = Callable[[Any], Any] | None
 
@@ -46,11 +51,34 @@ def constraint_values(constraints: Constraints, equalities: Constraints, toleran
         return None
     if any(jnp.result_type(values) == np.bool_ for values in (*below, *level)):
         raise ValueError("a constraint is a number, and not a truth: for x <= 3 return x - 3")
-    if tolerance is None:
-        tolerance = 1e-8 if jax.enable_x64.value else 1e-5
-    arrays = jnp if is_traced(below, level) else np
-    sides = [side * arrays.asarray(values) - tolerance for values in level for side in (1, -1)]
-    return arrays.concatenate([arrays.ravel(arrays.asarray(values, float)) for values in (*below, *sides)])
+    arrays = jnp if is_traced(below, level, tolerance) else np
+    below, level = (_joined(arrays, values) for values in (below, level))
+    tolerance = _usual_tolerance() if tolerance is None else tolerance
+    return arrays.concatenate([below, level - tolerance, -level - tolerance])
+
+
+def default_tolerances(equalities: Callable[[Any], Any], params: Any, bounds: Bounds | None, frozen: Any) -> jax.Array:
+    """One for each equality. A fixed tolerance would let any point pass for an equality in small units."""
+    values = traced_at(lambda point: _joined(jnp, jax.tree.leaves(equalities(point))), params)
+    bounds = bounds and held_inside(bounds, coded(params))
+    return _tolerances(values, params, bounds, frozen_flags(frozen, coded(params)))
+
+
+@functools.partial(jax.jit, static_argnames="flags")
+def _tolerances(values: Traced, params: Any, bounds: Bounds | None, flags: tuple[bool, ...]) -> jax.Array:
+    space = Space.of(params, bounds, jax.tree.unflatten(jax.tree.structure(coded(params)), flags))
+    points, _ = scatter(fast_key(jax.random.key(0)), space, None, 8)
+    seen = jax.lax.map(lambda point: values(space.unflatten(point)), points)
+    size = jnp.nanmax(seen, axis=0) - jnp.nanmin(seen, axis=0)
+    return _usual_tolerance() * jnp.where(size > 0, jnp.minimum(size, 1), 1)
+
+
+def _usual_tolerance() -> float:
+    return 1e-8 if jax.enable_x64.value else 1e-5
+
+
+def _joined(arrays: Any, leaves: list[Any]) -> Any:
+    return arrays.concatenate([arrays.zeros(0), *(arrays.ravel(arrays.asarray(leaf, float)) for leaf in leaves)])
 
 
 def stopping_for(

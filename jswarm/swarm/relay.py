@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jswarm.backend.device import apart
+from jswarm.backend.draws import drawn_apart
 from jswarm.core.branching import repeat_while, when
 from jswarm.core.keys import fast_key
 from jswarm.core.struct import Struct, static
@@ -116,7 +118,7 @@ class Relay(Optimizer):
         budget = jnp.minimum(state.steps, (2**31 - 1) // self.particles) * self.particles
         budget = budget if evaluations is None else jnp.minimum(budget, jnp.asarray(evaluations, jnp.int32))
         race = Race(
-            key=jax.random.fold_in(fast_key(key), 1),
+            key=apart(jax.random.fold_in(fast_key(key), 1)),
             stages=(),
             left_at=jnp.full((len(self.stages), len(state.best)), jnp.nan, state.best.dtype),
             turn=zero,
@@ -266,7 +268,7 @@ class Relay(Optimizer):
             cursor=jnp.where(complete, 0, race.cursor + count),
             phase=jnp.where(complete & (race.phase == OPENING), BEGINNING, race.phase),
         )
-        course, key = self._course(state, slopes is not None), jax.random.fold_in(race.key, state.evaluations)
+        course, key = self._course(state, slopes is not None), apart(jax.random.fold_in(race.key, state.evaluations))
 
         def learn(stage: Stage, own: Any) -> Any:
             return stage.learn(key, course, own, state.memory.batch[: stage.most(state.space)], slopes)
@@ -292,9 +294,9 @@ class Relay(Optimizer):
 
     def _handed_on(self, key: jax.Array, state: State, differentiable: bool) -> Race:
         """Ends the turn if one is running, and begins the next unless its starting point needs a score first."""
-        point_key, stage_key = jax.random.split(key)
+        point_key, stage_key = apart(jax.random.split(apart(key)))
         space, race = state.space, state.memory
-        drawn = scatter(point_key, space, self.spread, 4)[0]
+        drawn = drawn_apart(lambda: scatter(point_key, space, self.spread, 4)[0])
         # Where nothing bounds a variable, the search follows the best point.
         elsewhere = clamp(
             drawn + jnp.where(space.closed, 0, state.best - space.start)[None], space.lower[None], space.upper[None]

@@ -68,7 +68,9 @@ def score_first(
         jax.tree.map(lambda part: jnp.zeros((len(points), *part.shape), part.dtype), traced.shapes),
         0 * count,
     )
-    for size in sorted({min(chunk or _BLOCK, len(points)), 1}, reverse=True):
+    # Each size compiles the loss again, which for a callback costs less than calling it often.
+    sizes = (len(points), 16, 4) if traced.calls_back else (_BLOCK,)
+    for size in sorted({min(chunk or size, len(points)) for size in sizes} | {1}, reverse=True):
 
         def add(carried: tuple[Scores, Scalar], size: int = size) -> tuple[Scores, Scalar]:
             scores, done = carried

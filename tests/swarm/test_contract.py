@@ -7,7 +7,7 @@ import pytest
 from evosax.algorithms import CMA_ES, SimpleGA
 
 import jswarm
-from jswarm.swarm.staging import axis_search, cma, descent, relay
+from jswarm import axis_search, cma, descent, relay
 
 KEY = jax.random.key(0)
 BUDGET = 24_000
@@ -19,12 +19,14 @@ OPTIMIZERS = {
     "own neighbours": jswarm.pso(12, neighbourhood=np.arange(24).reshape(12, 2) % 5),
     "smpso": jswarm.smpso(12),
     "smpso by level": jswarm.smpso(12, weak_above=1.0, neighbourhood="ring"),
-    "default": jswarm.default_swarm(12),
+    "default swarm": jswarm.default_swarm(12),
     "clpso with mutations": jswarm.clpso(12, mutations=jswarm.Mutations()),
     "cso with restarts": jswarm.cso(24, restart_after=30),
     "cma-es": jswarm.from_evosax(CMA_ES, 12),
     "genetic": jswarm.from_evosax(SimpleGA, 12),
-    "relay": relay(descent(), jswarm.smpso(8, restart_after=9), axis_search(), cma(), shares=[0.1] * 4, particles=12),
+    "relay": relay(
+        descent(gradients=False), jswarm.smpso(8, restart_after=9), axis_search(), cma(), shares=[0.1] * 4, particles=12
+    ),
 }
 each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 
@@ -106,9 +108,6 @@ def test_ask_and_tell_is_step_and_resumes_exactly(optimizer, tmp_path):
     np.testing.assert_array_equal(resumed.positions, whole.positions)
     assert resumed.loss == whole.loss == np.abs(np.asarray(whole.params) - 0.3).max()
 
-    if "gradients" in whole.counts:
-        # The steps below would take true gradients, and the relay's own tests compare the two.
-        return
     step, stepped = jax.jit(lambda state: optimizer.step(jax.random.fold_in(KEY, state.step), state, loss)[0]), first
     for _ in range(2):
         stepped = step(stepped)

@@ -7,9 +7,8 @@ import pytest
 from scipy.optimize import nnls
 
 import jswarm
+from jswarm import axis_search, choice, cma, descent, integer, real, relay
 from jswarm.swarm.stages.multipliers import multiplier_change
-from jswarm.swarm.staging import axis_search, cma, descent, relay
-from jswarm.swarm.variables import choice, integer, real
 
 KEY = jax.random.key(0)
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0].astype(np.float32)
@@ -82,20 +81,34 @@ def test_rosenbrock_in_a_thousand_dimensions():
     assert (result.loss <= 1e-4, result.stage) == (True, "descent")
 
 
-def test_two_rows_are_projected_on_the_simplex():
-    rows = np.float32([[0.5, 0.4, 0.3, -0.2], [0.1, 0.2, 0.3, 0.1]])
+@pytest.mark.parametrize("unit", np.float32([1, 1e-7]))
+def test_two_rows_are_projected_on_the_simplex(unit):
+    rows, unit = np.float32([[0.5, 0.4, 0.3, -0.2], [0.1, 0.2, 0.3, 0.1]]), jnp.asarray(unit)
     result = jswarm.minimize(
-        lambda w: jnp.sum((w - rows) ** 2),
+        lambda w: jnp.sum((w / unit - rows) ** 2),
         jnp.zeros((2, 4)),
         KEY,
-        optimizer=descent(bounds=(0, 1)),
-        equalities=lambda w: w.sum(axis=1) - 1,
+        optimizer=descent(bounds=(0, unit)),
+        equalities=lambda w: w.sum(axis=1) - unit,
         evaluations=100,
     )
     # Each row moves by one amount in all the entries that stay above 0.
     expected = np.maximum(rows + np.float32([[-0.2 / 3], [0.3 / 4]]), 0)
     assert result.violation == 0
-    np.testing.assert_allclose(result.params, expected, atol=1e-4)
+    np.testing.assert_allclose(result.params / unit, expected, atol=1e-4)
+
+
+def test_a_descent_keeps_two_workers_busy_with_float64_losses():
+    optimizer, sizes = descent(trials=2, bounds=(-5, 5)), []
+    state = jax.jit(optimizer.init)(KEY, jnp.zeros(5))
+    while state.evaluations < 500:
+        points = np.asarray(optimizer.ask(state), float)
+        sizes.append(len(points))
+        state, _ = optimizer.tell(
+            KEY, state, 1e6 + (np.logspace(0, 3, 5) * ((points - OPTIMUM) @ ROTATION) ** 2).sum(1)
+        )
+    np.testing.assert_allclose(state.params, OPTIMUM, atol=1e-3)
+    assert sizes[:3] == [1, 6, 2]
 
 
 def test_the_multipliers_are_those_of_non_negative_least_squares():

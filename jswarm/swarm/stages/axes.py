@@ -73,9 +73,7 @@ class Axes(Stage):
         if not self.only_sums:
             return self._next_axis(key, course, scan)
         # Two points share their coordinates out between two others. For a sum, both pairs' losses add up alike.
-        swapped = jnp.stack(
-            [jax.random.permutation(key, len(course.point)) % 2 == 0 for key in jax.random.split(key, _TESTS)]
-        )
+        swapped = (jnp.arange(len(course.point))[None] >> jnp.arange(_TESTS)[:, None]) % 2 == 0
         far = elsewhere[:_TESTS]
         corners = [far, jnp.where(swapped, far, course.point[None]), jnp.where(swapped, course.point[None], far)]
         return scan.replace(wanted=jnp.int32(3 * _TESTS), corners=jnp.concatenate(corners))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jswarm.backend.draws import drawn_apart
 from jswarm.core.branching import in_any_run, when
 from jswarm.core.struct import Struct, static
 from jswarm.core.trees import require_count
@@ -52,6 +53,8 @@ class Rates(Struct):
         push = jnp.minimum(1 + rank_one / rank_many, 1 + 2 * against / (effective + 2))
         push = jnp.minimum(push, (1 - rank_one - rank_many) / (count * rank_many))
         step_path = (effective + 2) / (count + effective + 3)
+        # A large population is there to learn the loss's overall shape, which takes longer than to shrink onto a dip.
+        caution = jnp.clip(0.5 + size.astype(space.dtype) / (2 * _usual_size(count)), 1, 2.3)
         return cls(
             size=size,
             positive=1 / up.sum(),
@@ -59,7 +62,7 @@ class Rates(Struct):
             effective=effective,
             step_path=step_path,
             shape_path=(4 + effective / count) / (count + 4 + 2 * effective / count),
-            damping=1 + step_path + 2 * jnp.maximum(0, jnp.sqrt((effective - 1) / (count + 1)) - 1),
+            damping=caution + step_path + 2 * jnp.maximum(0, jnp.sqrt((effective - 1) / (count + 1)) - 1),
             rank_one=rank_one,
             rank_many=rank_many,
         )
@@ -175,7 +178,7 @@ class CMA(Stage):
 
     def _size(self, course: Course, last: Scalar) -> Scalar:
         count = course.space.dimensions
-        usual = 4 + int(3 * math.log(count))
+        usual = _usual_size(count)
         # Large populations see past local minima, but need this many generations to converge.
         affordable = course.left // (100 + 8 * count)
         first = self.size or jnp.clip(2 * affordable // 5, usual, 10 * usual)
@@ -213,6 +216,10 @@ class CMA(Stage):
         return cloud.replace(wanted=wanted, best=best, median=median.where(progress, cloud.median), idle=idle)
 
 
+def _usual_size(dimensions: int) -> int:
+    return 4 + int(3 * math.log(dimensions))
+
+
 def _raw_weights(ranks: jax.Array, size: Scalar, dtype: jnp.dtype) -> jax.Array:
     return jnp.log((size + 1).astype(dtype) / (2 * ranks + 2).astype(dtype))
 
@@ -221,7 +228,7 @@ def _normals(cloud: Cloud, rows: jax.Array) -> Points:
     def row(number: Scalar) -> Point:
         return jax.random.normal(jax.random.fold_in(cloud.key, number), cloud.mean.shape, jnp.float32)
 
-    return jax.vmap(row)(rows).astype(cloud.mean.dtype)
+    return drawn_apart(jax.vmap(row), rows).astype(cloud.mean.dtype)
 
 
 def _times_root(root: Matrix | Point, normals: Points) -> Points:

@@ -111,12 +111,17 @@ class Descent(Stage):
 
         def turn(walk: Walk) -> Walk:
             measured = differences.slopes_from(
-                state, walk.point, walk.heading.stencil, walk.way == CENTRAL, walk.score, scores
+                state, walk.point, walk.heading.stencil, walk.way == CENTRAL, walk.score, scores, self._spare(course)
             )
             slopes = jnp.where(exact, jnp.where(measuring, true, walk.best.slopes), measured)
             return self._turned(course, walk, slopes)
 
         return when(measuring | arrived, turn, walk)
+
+    def _spare(self, course: Course) -> int:
+        """The points that workers can add to a forward difference while they would be idle."""
+        count = len(course.space.reals)
+        return min(-count % self.trials, count)
 
     def _lengths(self, walk: Walk) -> jax.Array:
         """The length to try, and for idle workers some on either side of it."""
@@ -136,7 +141,7 @@ class Descent(Stage):
         share = jnp.where(course.budget > 50 * count, 0.25, 0.75)
         way = jnp.where((way == EXACT) & (spent >= share * course.budget), FORWARD, way)
         way = jnp.where((way > EXACT) & (way * count >= course.left), FINISHED, way).astype(jnp.int32)
-        wanted = jnp.array([1, count, 2 * count, 0], jnp.int32)[way]
+        wanted = jnp.array([1, count + self._spare(course), 2 * count, 0], jnp.int32)[way]
         return walk.replace(wanted=wanted, way=way, tries=jnp.int32(-1))
 
     def _faltered(self, course: Course, walk: Walk, failed: Scalar) -> Walk:

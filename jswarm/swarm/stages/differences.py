@@ -34,15 +34,20 @@ def probes(state: State, point: Point, stencil: Matrix | None, central: Scalar, 
     moved = jnp.where(rows < len(reals), first[axes], second[axes])
     rest = point[None]
     if stencil is not None:
-        steps = jnp.where(central, 0, stencil[axes]) * spacing(state, point)[None] * jnp.sign(first - point)[axes, None]
+        steps = (
+            jnp.where(central, 0, stencil[axes]) * spacing(state, point)[None] * jnp.sign(moved - point[axes])[:, None]
+        )
         rest = jnp.clip(rest + steps, state.space.lower[None], state.space.upper[None])
     return jnp.where(jnp.arange(len(point))[None] == axes[:, None], moved[:, None], rest)
 
 
 def slopes_from(
-    state: State, point: Point, stencil: Matrix | None, central: Scalar, score: Scores, scores: Scores
+    state: State, point: Point, stencil: Matrix | None, central: Scalar, score: Scores, scores: Scores, spare: int
 ) -> jax.Array:
-    """The slopes of the loss and then of each constraint, for a step of one extent: (1 + constraints, dimensions)."""
+    """The slopes of the loss and then of each constraint, for a step of one extent: (1 + constraints, dimensions).
+
+    Even forward differences have a second point for their first `spare` directions.
+    """
     reals = state.space.reals
     rises = scores.above(score)[None]
     if scores.constraints is not None and score.constraints is not None:
@@ -53,10 +58,12 @@ def slopes_from(
     both = jnp.where(jnp.isfinite(forward), (b * forward - a * backward) / (b - a), backward)
     if stencil is not None:
         # The steps as they were after rounding and the walls, and not as they were meant.
-        steps = (probes(state, point, stencil, central, jnp.asarray(reals)) - point[None]) / state.units[None]
-        steps += jnp.diag(a[0] == 0)
-        forward = jax.scipy.linalg.solve_triangular(steps, _finite(ahead[0]))[None]
-    slopes = _finite(jnp.where(central & jnp.isfinite(both), both, forward))
+        ends = probes(state, point, stencil, central, jnp.arange(len(reals) + spare))
+        steps = ends[: len(reals)] - jnp.concatenate([ends[len(reals) :], jnp.tile(point, (len(reals) - spare, 1))])
+        steps = steps / state.units[None] + jnp.diag(a[0] == 0)
+        forward = jax.scipy.linalg.solve_triangular(steps, _finite(ahead[0].at[:spare].add(-behind[0, :spare])))[None]
+    paired = central | (jnp.arange(len(reals))[None] < (spare if stencil is None else 0))
+    slopes = _finite(jnp.where(paired & jnp.isfinite(both), both, forward))
     return jnp.zeros((len(rises), len(point)), point.dtype).at[:, reals].set(slopes)
 
 
