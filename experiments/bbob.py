@@ -1,159 +1,123 @@
-"""The default optimiser beside its peers on BBOB, through `ioh`, at equal evaluations.
+"""`minimize` beside its peers on BBOB, through `ioh`, in float64 and with no gradients.
 
-    uv run --group benchmark python -m experiments.bbob tune     # settings for the peers, on instances 1 and 2
-    uv run --group benchmark python -m experiments.bbob          # the table, on instance 6
+    uv run --group benchmark python -m experiments.bbob [short | long | ablation]
 
-Each finished run is appended to experiments/runs/bbob.jsonl, so running again resumes.
+Settings were chosen on instances 1 to 5 and on bbobax's. Running again resumes, unless the code has changed.
 """
 
-import itertools
-import json
-import logging
+import functools
 import sys
-from pathlib import Path
 
-import ioh
 import jax
 import numpy as np
-import pandas as pd
+from scipy.stats import sem, t
 
 import jswarm
+from experiments.bbob_peers import TARGETS, measure, run_cma, run_pyswarms
+from experiments.cache import folder
+from jswarm.swarm.default import AXES, DESCENT, POPULATION
 
-BUDGETS = {10: 40_000, 40: 80_000}
-TARGETS = np.logspace(2, -8, 51)
-RESULTS = Path("experiments/runs/bbob.jsonl")
+INSTANCES = range(6, 11)
+# CMA-ES does not plan by its budget, so one run gives its score at every smaller one.
+LONGEST = {5: 3_000, 10: 40_000, 20: 12_000, 40: 80_000}
+PEERS = {"CMA-ES": run_cma, "PySwarms": run_pyswarms}
 
 
-class Problem:
-    """The current problem. One object serves all, so that JAX compiles once for each dimension."""
+class Current:
+    """The problem in hand. One object serves all, so that JAX compiles once for each dimension and budget."""
 
-    def open(self, function, instance, dimensions, offset=0.0):
-        self.inner = ioh.get_problem(function, instance, dimensions)
-        self.dimensions, self.offset, self.budget = dimensions, offset, BUDGETS[dimensions]
-        self.left, self.error = self.budget, np.inf
+    problem = None
 
     def __call__(self, points):
-        rows = np.asarray(points, float).reshape(-1, self.dimensions) - self.offset
-        losses = np.array(self.inner(rows.tolist()))
-        # Evaluations past the budget do not count for anyone.
-        self.error = np.nanmin(losses[: max(self.left, 0)] - self.inner.optimum.y, initial=self.error)
-        self.left -= len(rows)
-        return losses.reshape(np.shape(points)[:-1])
+        return self.problem(np.reshape(points, (-1, points.shape[-1]))).reshape(points.shape[:-1])
 
 
-PROBLEM = Problem()
+CURRENT = Current()
 
 
-def traced_loss(x):
-    return jax.pure_callback(PROBLEM, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method="expand_dims")
+def loss(x):
+    return jax.pure_callback(CURRENT, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method="expand_dims")
 
 
-def run_jswarm(seed, optimizer=None):
-    centre = np.full(PROBLEM.dimensions, PROBLEM.offset)
-    # A random start, as the peers have: the centre of the box is a good guess on some of these functions.
-    start = centre + np.random.default_rng(seed).uniform(-5, 5, len(centre))
-    settings = {"optimizer": optimizer, "evaluations": PROBLEM.budget, "bounds": (centre - 5, centre + 5)}
-    jswarm.minimize(traced_loss, start, jax.random.key(seed), **settings).loss.block_until_ready()
+def without(dropped, start, budget):
+    """The default, less the turns that `dropped` picks."""
+    relay = jswarm.default_optimizer(start, evaluations=budget)
+    plan = tuple(turn for turn in relay.plan if not dropped(turn))
+    return relay.replace(plan=plan, again=sum(not dropped(turn) for turn in relay.plan[: relay.again]))
 
 
-def run_evosax(seed, particles=40, **params):
-    from evosax.algorithms import PSO
-
-    run_jswarm(seed, jswarm.from_evosax(PSO, particles, params=params))
-
-
-def run_pyswarms(seed, particles=40, walls="periodic"):
-    import pyswarms
-
-    logging.disable(logging.INFO)
-    np.random.seed(seed)
-    box, options = np.full(PROBLEM.dimensions, 5.0), {"w": 0.7298, "c1": 1.49618, "c2": 1.49618}
-    swarm = pyswarms.single.GlobalBestPSO(particles, len(box), options, bounds=(-box, box), bh_strategy=walls)
-    swarm.optimize(PROBLEM, PROBLEM.budget // particles, verbose=False)
-
-
-def run_pymoo(seed, particles=100):
-    from pymoo.algorithms.soo.nonconvex.pso import PSO
-    from pymoo.core.problem import Problem as Base
-    from pymoo.optimize import minimize
-
-    class Wrapped(Base):
-        def _evaluate(self, x, out, *args, **kwargs):
-            out["F"] = PROBLEM(x)
-
-    wrapped = Wrapped(n_var=PROBLEM.dimensions, n_obj=1, xl=-5.0, xu=5.0)
-    minimize(wrapped, PSO(pop_size=particles), ("n_eval", PROBLEM.budget), seed=seed)
-
-
-def run_cma(seed):
-    """CMA-ES with restarts that double the population (IPOP)."""
-    import cma
-
-    rng, population = np.random.default_rng(seed), 4 + int(3 * np.log(PROBLEM.dimensions))
-    while True:
-        options = {"popsize": population, "seed": int(rng.integers(1, 2**31)), "verbose": -9}
-        strategy = cma.CMAEvolutionStrategy(rng.uniform(-4, 4, PROBLEM.dimensions), 2.0, options)
-        while not strategy.stop():
-            points = strategy.ask()
-            strategy.tell(points, PROBLEM(points).tolist())
-            if PROBLEM.left <= 0 or PROBLEM.error < TARGETS[-1]:
-                return
-        population *= 2
-
-
-CONSTRICTED = {"inertia_coeff": 0.7298, "cognitive_coeff": 1.49618, "social_coeff": 1.49618}
 METHODS = {
-    "jswarm default": run_jswarm,
-    "jswarm default, moved by 100": run_jswarm,
-    "jswarm pso": lambda seed: run_jswarm(seed, jswarm.pso()),
-    "PySwarms": lambda seed: run_pyswarms(seed, 100, "nearest"),
-    "evosax PSO": lambda seed: run_evosax(seed, 400),
-    "pymoo PSO": run_pymoo,
-    "CMA-ES": run_cma,
-}
-CANDIDATES = {
-    **{
-        f"PySwarms {size} {walls}": lambda seed, size=size, walls=walls: run_pyswarms(seed, size, walls)
-        for size, walls in itertools.product((40, 100), ("periodic", "nearest", "random"))
-    },
-    **{f"evosax {size}": lambda seed, size=size: run_evosax(seed, size) for size in (40, 100, 400)},
-    "evosax 100 constricted": lambda seed: run_evosax(seed, 100, **CONSTRICTED),
+    "default": lambda start, budget: None,
+    "swarm as the population": lambda start, budget: jswarm.default_optimizer(
+        start, evaluations=budget, population=jswarm.default_swarm()
+    ),
+    "default_swarm": lambda start, budget: jswarm.default_swarm(),
+    "no descent": functools.partial(without, lambda turn: turn.stage == DESCENT),
+    "no axes": functools.partial(without, lambda turn: turn.stage == AXES),
+    "no population": functools.partial(without, lambda turn: turn.stage == POPULATION),
+    "no random starts": functools.partial(without, lambda turn: turn.start == "random"),
+    "cma": lambda start, budget: jswarm.cma(),
 }
 
 
-def measure(methods, dimensions, instances):
-    """A table of the runs, of which only the missing ones are made."""
-    RESULTS.parent.mkdir(exist_ok=True)
-    lines = RESULTS.read_text().splitlines() if RESULTS.exists() else []
-    known = {tuple(row[:4]): row[4] for row in map(json.loads, lines)}
-    cases = [(n, d, f, i) for i in instances for n in methods for d in dimensions for f in range(1, 25)]
-    for case in cases:
-        name, size, function, instance = case
-        if case not in known:
-            PROBLEM.open(function, instance, size, offset=100.0 if "moved" in name else 0.0)
-            methods[name](100 * instance + function)
-            known[case] = float(PROBLEM.error)
-            with RESULTS.open("a") as file:
-                print(json.dumps([*case, known[case]]), file=file)
-    table = pd.DataFrame(cases, columns=["method", "dimensions", "function", "seed"])
-    table["error"] = [max(known[case], TARGETS[-1]) for case in cases]
-    table["targets"] = [100 * np.mean(error <= TARGETS) for error in table.error]
-    return table
+def run_jswarm(method, problem, seed):
+    CURRENT.problem = problem
+    # A random start, as the peers have: the centre of the box is a good guess on some of these functions.
+    start = np.random.default_rng(seed).uniform(-4, 4, problem.dimensions)
+    jswarm.minimize(
+        loss,
+        start,
+        jax.random.key(seed),
+        optimizer=METHODS[method](start, problem.budget),
+        evaluations=problem.budget,
+        bounds=(-5, 5),
+        target=problem.optimum + TARGETS[-1] / 2,
+    ).loss.block_until_ready()
 
 
-def main():
-    jax.config.update("jax_enable_x64", True)
-    if sys.argv[1:] == ["tune"]:
-        print(measure(CANDIDATES, (10,), (1, 2)).groupby("method").targets.mean().round(1).to_string())
-        return
-    table = measure(METHODS, BUDGETS, (6,))
-    ranked = table[~table.method.str.contains("moved|jswarm pso")]
-    table["rank"] = ranked.groupby(["dimensions", "function", "seed"]).error.rank()
-    # The intervals are over the functions.
-    cases = table.assign(seed=100 * table.seed + table.function)
-    print(jswarm.to_markdown(jswarm.summarize(cases, "targets", by=["dimensions", "method"])))
-    print(table.groupby(["dimensions", "method"], sort=False)["rank"].mean().dropna().round(2).to_string())
+def runs(method, dimensions, budget, instances=INSTANCES):
+    if method in PEERS:
+        path = folder("bbob", "experiments/bbob_peers.py") / f"{method}.jsonl"
+        return list(measure(path, PEERS[method], dimensions, LONGEST[dimensions], instances))
+    path = folder("bbob", "jswarm/swarm", "experiments/bbob.py", "experiments/bbob_peers.py") / f"{method}.jsonl"
+    return list(measure(path, functools.partial(run_jswarm, method), dimensions, budget, instances))
+
+
+def shares(method, dimensions, budget, instances=INSTANCES):
+    """The percentage of the targets reached, by instance and function."""
+    reached = [sum(hit <= budget for hit in run["hits"]) for run in runs(method, dimensions, budget, instances)]
+    return 100 * np.reshape(reached, (-1, 24)) / len(TARGETS)
+
+
+def report(label, table):
+    """The mean, with a 95% interval over the instances; that of the 19 functions that are not separable; and each."""
+    low, high = t.interval(0.95, len(table) - 1, table.mean(), sem(table.mean(axis=1)))
+    each = " ".join(f"{share:3.0f}" for share in table.mean(axis=0))
+    print(f"{label:44} {table.mean():4.1f} [{low:4.1f}, {high:4.1f}]  {table[:, 5:].mean():4.1f} | {each}", flush=True)
+
+
+def short():
+    for dimensions in LONGEST:
+        for each in (100, 300):
+            for method, times in (("default", 1), ("CMA-ES", 1), ("CMA-ES", 2)):
+                report(
+                    f"{dimensions}-D, {times * each} a dimension, {method}",
+                    shares(method, dimensions, times * each * dimensions),
+                )
+
+
+def long():
+    for method in ("default", "CMA-ES", "swarm as the population", "default_swarm", "PySwarms"):
+        for dimensions in (10, 40):
+            report(f"{dimensions}-D, {method}", shares(method, dimensions, LONGEST[dimensions]))
+
+
+def ablation():
+    for method in ("default", "no descent", "no axes", "no population", "no random starts"):
+        report(f"10-D, {method}", shares(method, 10, LONGEST[10], range(1, 6)))
 
 
 if __name__ == "__main__":
-    main()
+    jax.config.update("jax_enable_x64", True)
+    for part in sys.argv[1:] or ["short", "long", "ablation"]:
+        {"short": short, "long": long, "ablation": ablation}[part]()
