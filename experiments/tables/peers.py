@@ -16,13 +16,13 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from threadpoolctl import threadpool_limits
 
 import jswarm
+from experiments.cache import folder
 from jswarm.data.tables.encoding import Encoder
 from jswarm.data.tables.problem import read_problem
 from jswarm.fitting.scoring import score
-from jswarm.fitting.table_settings import choose_settings
+from jswarm.fitting.table_settings import choose_settings, padded_size
 from jswarm.fitting.table_training import train_models
 
-RUNS = Path(__file__).parents[1] / "runs" / "tables"
 SEEDS = range(10)
 TABLES = {
     "Iris": ("uci/bezdekIris.data", {}),
@@ -57,7 +57,9 @@ def fit_peer(train, test, settings, seed):
 def measure(problem, fit):
     settings = choose_settings(problem)
     if fit is fit_ours:
-        fit(*problem.split(0), settings, 0)  # Compiles.
+        # Compiles. Where rows have copies, the splits differ in size.
+        for train, test in {padded_size(len(parts[0].y)): parts for parts in map(problem.split, SEEDS)}.values():
+            fit(train, test, settings, 0)
     for seed in SEEDS:
         train, test = problem.split(seed)
         started = time.process_time()
@@ -68,11 +70,10 @@ def measure(problem, fit):
 
 
 def results(name, fit):
-    saved = RUNS / f"{name}-{fit.__name__}.csv"
+    saved = folder("tables", "jswarm", "experiments/tables/peers.py") / f"{name}-{fit.__name__}.csv"
     if not saved.exists():
         file, options = TABLES[name]
         problem = read_problem(Path(os.environ["JSWARM_DATA"]) / file, **options)
-        RUNS.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(measure(problem, fit)).to_csv(saved, index=False)
     return pd.read_csv(saved)
 

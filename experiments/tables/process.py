@@ -1,6 +1,6 @@
 """Whole processes of `jswarm fit` on large tables.
 
-uv run python -m experiments.tables.process 100000 1000000
+uv run python -m experiments.tables.process 100000 1000000 categories
 """
 
 import json
@@ -8,13 +8,13 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from experiments.tables.peers import RUNS
-
+RUNS = Path(__file__).parents[1] / "runs" / "tables"
 IMPORTS = [sys.executable, "-c", "import jax, flax.linen, optax, sklearn.linear_model"]
 # A second run finds Python's own cache of compiled modules too.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
@@ -43,14 +43,28 @@ def large_table(rows):
         RUNS.mkdir(parents=True, exist_ok=True)
         columns = {f"x{place}": column for place, column in enumerate(x)}
         pyarrow.csv.write_csv(pa.table(columns | {"y": np.where(y, "yes", "no")}), path)
-    wall, cpu, peak, output = measure([*FIT, str(path), "--json"])
+    report(path)
+
+
+def categories():
+    """5 MB: 40 columns of 100 categories each. The class is whether the first two add up to 100."""
+    codes = np.random.default_rng(0).integers(100, size=(40, 31_000))
+    columns = {f"c{place}": np.char.mod("k%02d", column) for place, column in enumerate(codes)}
+    RUNS.mkdir(parents=True, exist_ok=True)
+    table = pa.table(columns | {"y": np.where(codes[0] + codes[1] > 99, "a", "b")})
+    pyarrow.csv.write_csv(table, RUNS / "categories.csv", pyarrow.csv.WriteOptions(quoting_style="none"))
+    report(RUNS / "categories.csv")
+
+
+def report(path):
+    wall, cpu, peak, output = measure([*FIT, str(path), "--json"], JAX_ENABLE_COMPILATION_CACHE="false")
     fit = json.loads(output)
     print(
-        f"{rows:,} rows ({path.stat().st_size / 2**20:.0f} MB): {wall:.0f} s ({cpu:.0f} s of CPU), {peak:.1f} GB; "
+        f"{fit['rows']:,} rows ({path.stat().st_size / 2**20:.0f} MB): {wall:.0f} s ({cpu:.0f} s of CPU), {peak:.2f} GB; "
         f"accuracy {fit['score']:.3f} with {fit['hidden']:.0f} units, linear {fit['linear_score']:.3f}"
     )
 
 
 if __name__ == "__main__":
     for job in sys.argv[1:]:
-        large_table(int(job))
+        categories() if job == "categories" else large_table(int(job))
