@@ -60,8 +60,8 @@ def report(path):
     wall, cpu, peak, output = measure([*FIT, str(path), "--json"], JAX_ENABLE_COMPILATION_CACHE="false")
     fit = json.loads(output)
     print(
-        f"{fit['rows']:,} rows ({path.stat().st_size / 2**20:.0f} MB): {wall:.0f} s ({cpu:.0f} s of CPU), {peak:.2f} GB; "
-        f"accuracy {fit['score']:.3f} with {fit['hidden']:.0f} units, linear {fit['linear_score']:.3f}"
+        f"{fit['rows']:,} rows ({path.stat().st_size / 2**20:.0f} MB): {wall:.0f} s ({cpu:.0f} s of CPU), "
+        f"{peak:.2f} GB; accuracy {fit['score']:.3f} with {fit['hidden']:.0f} units, linear {fit['linear_score']:.3f}"
     )
 
 

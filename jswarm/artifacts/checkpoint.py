@@ -13,7 +13,8 @@ import safetensors
 import safetensors.numpy
 
 from jswarm.artifacts import swarm_state
-from jswarm.artifacts.run_identity import comparable, describe, from_version_1
+from jswarm.artifacts.evaluation_log import EvaluationLog, is_log
+from jswarm.artifacts.run_identity import comparable, describe, describe_parts, from_version_1
 from jswarm.core import history
 from jswarm.core.driver import Job, Run
 from jswarm.core.files import write_whole
@@ -65,7 +66,7 @@ class Checkpoint:
 
     Args:
         path: The file. One that holds another run is refused and left as it is.
-        every: Steps between saves; by default a fiftieth of the run.
+        every: Steps between saves; by default a fiftieth of the run. With `workers`, every evaluation is saved.
 
     >>> settings = {"optimizer": jswarm.pso(4), "steps": 6, "checkpoint": jswarm.Checkpoint("run.ckpt", every=2)}
     >>> print(jswarm.minimize(jnp.square, 1.0, key, **settings, callback=lambda *_: True).steps)
@@ -82,6 +83,10 @@ class Checkpoint:
     def held_optimizer(self) -> str | None:
         """The kind of optimiser in the file, such as "pso"; None if there is no file."""
         return _open(self.path, arrays=False)[1].get("optimizer") if self.path.exists() else None
+
+    def evaluations(self, parts: Mapping[str, Any], plan: dict[str, Any]) -> EvaluationLog:
+        """The file as a run with `workers` keeps it: every evaluation, as it comes in."""
+        return EvaluationLog(self.path, describe_parts(parts, narrow=False), plan)
 
     def restore(self, job: Job[Any], fresh: Run) -> Run:
         self._identity = describe(job)
@@ -182,6 +187,8 @@ def _write(path: Path, tree: Any, identity: Mapping[str, str], name: Callable[[s
 
 
 def _open(path: Path, arrays: bool = True) -> tuple[int, dict[str, str], dict[str, Any]]:
+    if is_log(path):
+        raise _another_run(path, "it was made with workers")
     with FORMAT.reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
         header = FORMAT.read(file.metadata(), path)
         identity = json.loads(header["identity"])

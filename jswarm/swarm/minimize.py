@@ -18,7 +18,9 @@ from jswarm.core.tracing import Traced
 from jswarm.core.trees import frozen_flags, is_traced
 from jswarm.swarm.bounds import as_bounds, check_start
 from jswarm.swarm.default import default_optimizer
+from jswarm.swarm.ledger import PlainLoss
 from jswarm.swarm.optimizer import Optimizer
+from jswarm.swarm.plain_minimize import minimize_plain
 from jswarm.swarm.problem import Constraints, constraint_values, default_tolerances, stopping_for, traced_at
 from jswarm.swarm.pso import default_swarm
 from jswarm.swarm.relay import Relay
@@ -95,6 +97,9 @@ def minimize(
     frozen: Any = False,
     noisy: bool = False,
     keep_positions: bool = False,
+    workers: Any = None,
+    timeout: float | None = None,
+    progress: bool | None = None,
     callback: Callback | None = None,
     checkpoint: Store | None = None,
 ) -> Result:
@@ -117,6 +122,10 @@ def minimize(
         frozen: Leaves to leave alone: a pytree of flags, or a function of a leaf's path.
         noisy: Call `loss(params, key)`, with one key for all the points of a step, and score stored bests again.
         keep_positions: Record every particle's flat position at every step.
+        workers: Call the loss in plain Python, in float64, on this many processes or on an executor. The budget is
+            then 1,000 evaluations unless given, a noisy loss gets an integer seed, and the result has a `table`.
+        timeout: With workers, the seconds after which a call counts as failed.
+        progress: With workers, whether to show a bar; by default in a terminal or a notebook.
         callback: Called now and then with the steps taken and the latest record. Returning True stops the run.
         checkpoint: A `Checkpoint` to save to, and to resume from.
 
@@ -126,6 +135,14 @@ def minimize(
     """
     check_start(coded(params), None, None)
     require_number("tolerance", tolerance, least=0, optional=True)
+    if workers is not None:
+        plain = PlainLoss(loss, constraints, equalities, tolerance)
+        given: dict[str, Any] = {"optimizer": optimizer, "bounds": bounds, "frozen": frozen, "noisy": noisy}
+        given |= {"steps": steps, "evaluations": evaluations, "target": target, "patience": patience}
+        given |= {"keep_positions": keep_positions, "callback": callback, "checkpoint": checkpoint}
+        return minimize_plain(plain, params, key, workers=workers, timeout=timeout, progress=progress, **given)
+    if timeout is not None or progress:
+        raise ValueError("timeout and progress are for a loss in plain Python: pass workers too")
     if equalities is not None and tolerance is None:
         walls = getattr(optimizer, "bounds", None) if bounds is None else as_bounds(bounds)
         tolerance = default_tolerances(equalities, params, walls, frozen)
