@@ -3,6 +3,7 @@
 Times are CPU seconds of the whole process, with compilation unless they say otherwise. Finished runs are kept.
 """
 
+import functools
 import json
 import sys
 import tempfile
@@ -39,7 +40,7 @@ def cpu_seconds(call, repeats=1):
 
 
 def pass_seconds(task, model, variables):
-    """One compiled forward pass over `x`, from the quickest of three calls on one batch."""
+    """One compiled forward pass over `x`, from the quickest of four calls on one batch."""
     batches, apply = task.batches(task.x), jax.jit(model.apply)
     return cpu_seconds(lambda: apply(variables, batches[0]), 4)[1] * len(batches)
 
@@ -62,20 +63,32 @@ def measured(task, model, variables):
     return row | ({"text": continuation(model, variables, PROMPT)} if task.name == "smollm" else {})
 
 
-def prune(task, share, **options):
+def pruner(task, **options):
+    return jswarm.Pruner(task.model, task.variables, task.x, logits=True, progress=False, **options)
+
+
+def budget(task, share):
     if task.name != "smollm":
-        return jswarm.prune(task.model, task.variables, task.x, multiply_adds=share, **options)
+        return {"multiply_adds": share}
     parts = (task.variables["params"], task.variables["params"]["layers"])
     whole, blocks = (sum(leaf.size for leaf in jax.tree.leaves(part)) for part in parts)
-    return jswarm.prune(task.model, task.variables, task.x, parameters=1 - (1 - share) * blocks / whole, **options)
+    return {"parameters": 1 - (1 - share) * blocks / whole}
 
 
-def pruned(task, whole, share, **options):
-    small, seconds = cpu_seconds(lambda: prune(task, share, **options))
-    print(small.report, flush=True)
+def pruned(task, whole, share, low_rank, pruners):
+    """A second budget reuses the first one's measurements, and its row says so."""
+
+    def prune():
+        pruners[low_rank] = pruners.get(low_rank) or pruner(task, low_rank=low_rank)
+        return pruners[low_rank].prune(**budget(task, share))
+
+    further, one_pass = low_rank in pruners, pass_seconds(task, task.model, task.variables)
+    small, seconds = cpu_seconds(prune)
+    print(small.report, f"{seconds:.0f} s, and {one_pass:.1f} s for a pass", sep="\n", flush=True)
     counts = {name: getattr(small.report, name) for name in ("multiply_adds", "parameters")}
     row = {name: after / before for name, (before, after) in counts.items()}
-    row |= {"seconds": seconds, "passes": seconds / whole["pass"]} | measured(task, small.model, small.variables)
+    row |= {"further": further, "seconds": seconds, "passes": seconds / one_pass}
+    row |= measured(task, small.model, small.variables)
     # Resampling the test rows, the same ones for both models.
     before, after = np.array(whole["scores"], float), np.array(row["scores"], float)
     draws = np.random.default_rng(0).integers(0, len(before), (2000, len(before)))
@@ -88,19 +101,20 @@ def run(name):
     task = case(name)
     whole = kept(name, lambda: measured(task, task.model, task.variables), SOURCES[1:])
     runs = [(share, name == "resnet") for share in setting.BUDGETS[name]] + [(0.5, False)] * (name == "resnet")
+    pruners = {}
     for share, low_rank in runs:
         label = f"{name}-{share}" + "-low-rank" * low_rank
-        kept(label, lambda share=share, low_rank=low_rank: pruned(task, whole, share, low_rank=low_rank))
+        kept(label, functools.partial(pruned, task, whole, share, low_rank, pruners))
 
 
 def depth():
     """The time for DeiT's first six blocks, and for all twelve."""
-    prune(case("deit", rows=100, depth=1), 0.75)  # JAX's own start is paid once.
+    pruner(case("deit", rows=100, depth=1)).prune(multiply_adds=0.75)  # JAX's own start is paid once.
     tasks = {blocks: case("deit", rows=100, depth=blocks) for blocks in (6, 12)}
     times = {}
     for blocks, task in tasks.items():
         jax.clear_caches()
-        times[f"{blocks} blocks"] = cpu_seconds(lambda task=task: prune(task, 0.75))[1]
+        times[f"{blocks} blocks"] = cpu_seconds(lambda task=task: pruner(task).prune(multiply_adds=0.75))[1]
     return times | {"ratio": times["12 blocks"] / times["6 blocks"]}
 
 
