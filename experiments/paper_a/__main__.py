@@ -5,7 +5,7 @@ import importlib
 
 from experiments.paper_a.setting import PROBLEMS
 
-SPLITS = {"table": 100, "rivals": 50, "ablations": 80, "readings": 16, "tuning": 20}
+SPLITS = {"table": 100, "rivals": 50, "ablations": 80, "readings": 24, "tuning": 20}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", choices=list(SPLITS), help="by default, all but tuning")

@@ -29,13 +29,13 @@ def run_default(key, data):
 
 
 def main(splits, _):
-    # A run on Wisconsin costs ten on Iris.
-    seeds = {"Iris": splits, "Wisconsin": splits // 2}
-    cells = [
-        saved(jswarm.sweep, f"table-{data}", run, seeds[data], {"data": data, "method": list(TRAINERS)})
-        for data in PROBLEMS
-    ]
-    runs = pd.concat(cells, ignore_index=True)
+    runs = pd.concat(
+        [
+            saved(jswarm.sweep, f"table-{data}", run, splits, {"data": data, "method": list(TRAINERS)})
+            for data in PROBLEMS
+        ],
+        ignore_index=True,
+    )
     runs.attrs["settings"] = ["data", "method"]
     default = saved(jswarm.sweep, "default", run_default, splits // 5, {"data": list(PROBLEMS)})
 

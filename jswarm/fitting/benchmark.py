@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -104,7 +104,18 @@ def solve(
     instance_key, start_key, search_key = jax.random.split(key, 3)
     loss, bounds = suite(function, dimensions, instance_key)
     start = jax.random.uniform(start_key, (dimensions,), minval=jnp.asarray(bounds[0]), maxval=jnp.asarray(bounds[1]))
-    return _search(loss, start, search_key, method, evaluations, bounds)
+    return _search(lambda x: loss(_black_box(x)), start, search_key, method, evaluations, bounds)
+
+
+@jax.custom_jvp
+def _black_box(x: jax.Array) -> jax.Array:
+    """The identity, with no derivative: a gradient would tell a method more than an evaluation tells its rivals."""
+    return x
+
+
+@_black_box.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError("a benchmark's loss is a black box, and has no gradient")
 
 
 def _search(

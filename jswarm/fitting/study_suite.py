@@ -11,9 +11,10 @@ from jswarm.fitting.study import Study, load_named, refuse_unknown, with_none
 from jswarm.swarm.clpso import clpso
 from jswarm.swarm.cso import cso
 from jswarm.swarm.pso import default_swarm, pso, smpso
+from jswarm.swarm.staging import cma
 
 _PROBLEM = ("dimensions", "evaluations", "function")
-_MAKERS: dict[str, Callable[..., Any]] = {make.__name__: make for make in (default_swarm, pso, smpso, clpso, cso)}
+_MAKERS: dict[str, Callable[..., Any]] = {make.__name__: make for make in (default_swarm, pso, smpso, clpso, cso, cma)}
 
 
 def prepare_suite(study: Study, folder: Path) -> tuple[Study, Callable[..., Any]]:
