@@ -67,9 +67,9 @@ def results_table(
         for method, own in split_table(runs, methods):
             values = np.where(has_diverged(own), sign * np.inf, own[value].to_numpy(float))
             cells[name_setting(method) or value] = _describe(values[~np.isnan(values)], statistic)
-        best = np.nanmin([sign * numbers[0] for numbers in cells.values()])
+        best = sign * np.nanmin([sign * numbers[0] for numbers in cells.values()])
         rows[", ".join(map(str, problem.values()))] = {
-            name: ResultCell(numbers, sign * numbers[0] == best, marks.get(name, "")) for name, numbers in cells.items()
+            name: ResultCell(numbers, best, marks.get(name, "")) for name, numbers in cells.items()
         }
     frame = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name=", ".join(blocks)), dtype=object)
     counts = {name: Counter(cell.mark for cell in frame[name].dropna()) for name in frame}

@@ -26,11 +26,15 @@ _LATEX = str.maketrans(
 
 @dataclass(frozen=True)
 class ResultCell:
-    """A median with its quartiles, or a mean with its deviation; whether it is its row's best; and a test's mark."""
+    """A median with its quartiles, or a mean with its deviation; its row's best; and a test's mark."""
 
     numbers: tuple[float, ...]
-    best: bool
+    best: float
     mark: str
+
+    def is_best(self, digits: int) -> bool:
+        """Numbers that read alike are alike in boldness."""
+        return _format_number(self.numbers[0], digits) == _format_number(self.best, digits)
 
     def texts(self, digits: int) -> tuple[str, str]:
         """The centre and the spread, which needs a digit less."""
@@ -56,7 +60,7 @@ def to_markdown(frame: pd.DataFrame, digits: int = 3) -> str:
 
     def result(cell: ResultCell) -> str:
         centre, spread = cell.texts(digits)
-        return " ".join(filter(None, [f"**{centre}**" if cell.best else centre, spread, cell.mark]))
+        return " ".join(filter(None, [f"**{centre}**" if cell.is_best(digits) else centre, spread, cell.mark]))
 
     numeric, rows = _format_cells(frame, digits, lambda text: _MARKDOWN.sub(r"\\\g<0>", text), str, result)
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
@@ -80,7 +84,7 @@ def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
 
     def result(cell: ResultCell) -> str:
         centre, spread = map(_typeset, cell.texts(digits))
-        first = (rf"{{\boldmath{centre}}}" if cell.best else centre) + rf"\,${cell.mark}$" * bool(cell.mark)
+        first = (rf"{{\boldmath{centre}}}" if cell.is_best(digits) else centre) + rf"\,${cell.mark}$" * bool(cell.mark)
         return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{first}\\[-2pt]{{\scriptsize {spread}}}\end{{tabular}}"
 
     numeric, rows = _format_cells(frame, digits, escape_latex, _typeset, result)

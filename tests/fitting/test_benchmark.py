@@ -9,7 +9,6 @@ import pytest
 
 import jswarm
 from jswarm.core.keys import fast_key
-from jswarm.fitting.benchmark import solve
 
 
 @pytest.mark.parametrize("function", [5, 22])
@@ -39,13 +38,13 @@ def test_from_methods_to_a_compiled_paper(tmp_path):
         subprocess.run(["pdflatex", "-halt-on-error", document], cwd=tmp_path, check=True, capture_output=True)
 
 
-def test_no_method_is_given_a_gradient():
-    def suite(function, dimensions, key):
-        loss = jax.custom_jvp(lambda x: (x**2).sum())
-        loss.defjvp(lambda primals, tangents: pytest.fail("it was differentiated"))
-        return loss, (-5, 5)
+def test_no_method_is_given_a_gradient(monkeypatch):
+    def differentiate(loss, start, *arguments, **options):
+        raise AssertionError(jax.grad(loss)(start))
 
-    jax.eval_shape(lambda key: solve(suite, key, 2, 100, jswarm.descent(), "bowl"), jax.random.key(0))
+    monkeypatch.setattr("jswarm.fitting.benchmark.minimize", differentiate)
+    with pytest.raises(TypeError, match="no gradient"):
+        jswarm.benchmark({"descent": jswarm.descent()}, ["bowl"], suite=lambda *_: (jax.numpy.sum, (-5, 5)))
 
 
 def test_a_python_suite_gives_our_optimisers_and_outside_ones_the_same_budget():

@@ -43,7 +43,7 @@ def test_a_table_of_results_by_hand():
     assert r"{\boldmath$5{\times}10^{-5}$}\,$+$" in latex and r"($\mu$, $\lambda$)" in latex
     means = jswarm.results_table(RUNS, "error", better="higher", over="problem", statistic="mean")
     assert [str(cell) for cell in means.loc["hard"]] == ["5 ± 2.7", "15 ± 2.7", "-inf"]
-    assert [cell.best for cell in means.loc["hard"]] == [False, True, False]
+    assert [cell.is_best(3) for cell in means.loc["hard"]] == [False, True, False]
 
 
 def test_the_critical_difference_separates_the_pairs_that_scikit_posthocs_does():
