@@ -1,8 +1,9 @@
 """`pareto` beside pymoo's NSGA-II on ten shifted problems, at 25,000 evaluations and fronts of 100 points.
 
-    uv run --group benchmark python -m experiments.pareto [SEEDS]
+    uv run --group benchmark python -m experiments.pareto [SEEDS] [NSGA-II'S SEEDS]
 
-The defaults were chosen on instance 1 with other seeds; this is instance 0. Times are CPU seconds for all the seeds.
+The defaults were chosen on instance 1 with other seeds; this is instance 0. Times are CPU seconds for SEEDS
+runs; NSGA-II runs one seed after another, so its time is scaled up if it has fewer.
 """
 
 import sys
@@ -82,17 +83,19 @@ def results(method, name, seeds):
     return pd.read_csv(saved)
 
 
-def main(seeds=30):
+def main(seeds=30, peer_seeds=10):
     jax.config.update("jax_enable_compilation_cache", False)
     rows = []
     for name in SIZES:
         check(Shifted(name))
-        own, peer, plain = (results(method, name, seeds) for method in (ours, nsga2, unbred))
+        own, peer, plain = (
+            results(method, name, peer_seeds if method is nsga2 else seeds) for method in (ours, nsga2, unbred)
+        )
         quartiles = {
             label: "{:.3f} ({:.3f} to {:.3f})".format(*runs.volume.quantile([0.5, 0.25, 0.75]))
             for label, runs in (("pareto", own), ("NSGA-II", peer))
         }
-        times = f"{own.seconds[0]:.1f} / {own.compiled[0]:.1f} / {peer.seconds[0]:.0f}"
+        times = f"{own.seconds[0]:.1f} / {own.compiled[0]:.1f} / {peer.seconds[0] * seeds / peer_seeds:.0f}"
         p = f"{mannwhitneyu(own.volume, peer.volume).pvalue:.1g}"
         rows.append(
             {

@@ -145,7 +145,7 @@ def test_stand_ins_flatten_neither_an_input_nor_the_target(pose, houses):
     frame = houses.assign(dear=np.where(houses.area > 100, "yes", "no"))
     frame.loc[[3, 50, 90], "area"], frame.loc[7, "price"] = 999_999, -99_999_999
     problem = pose(frame, ignore=["price"])
-    assert "Far values in 'area' are clipped: '999999' in 3 rows; --missing makes one a gap." in problem.describe()
+    assert "Far values are clipped: 'area' has '999999' in 3 rows. --missing makes one a gap." in problem.describe()
     assert fit(problem)["score"] > 0.9
     assert [len(pose(frame, target="price", keep=keep).y) for keep in ([], ["price"])] == [119, 120]
 

@@ -74,9 +74,10 @@ class Problem:
             lines.append(f"Taken as categories: {listing(list(text))}.")
         if many := [name for name, cells in text.items() if cells.nunique() > MOST_CATEGORIES]:
             lines.append(f"Only the {MOST_CATEGORIES} commonest categories are told apart in {listing(many)}.")
-        for name, cells in self.columns.items():
-            if name not in text and (far := _far(cells)).any():
-                lines.append(f"Far values in {name!r} are clipped: {_counted(cells[far])}; --missing makes one a gap.")
+        far = {name: cells[_far(np.asarray(cells))] for name, cells in self.columns.items() if name not in text}
+        if found := [f"{name!r} has {_counted(cells)}" for name, cells in far.items() if len(cells)]:
+            more = f", and {len(found) - 4} more columns" * (len(found) > 4)
+            lines.append(f"Far values are clipped: {'; '.join(found[:4])}{more}. --missing makes one a gap.")
         lines += self.notes
         if target.labels is not None and counts is not None:
             if rare := [label for label, count in zip(target.labels, counts, strict=True) if count < _RARE_CLASS]:
