@@ -1,6 +1,6 @@
 """`minimize` beside its peers on BBOB, through `ioh`, in float64 and with no gradients.
 
-    uv run --group benchmark python -m experiments.bbob [short | long | ablation]
+    uv run --group benchmark python -m experiments.bbob [short | long | ablation | swarms]
 
 Settings were chosen on instances 1 to 5 and on bbobax's. Running again resumes, unless the code has changed.
 """
@@ -10,17 +10,18 @@ import sys
 
 import jax
 import numpy as np
+from evosax.algorithms import PSO
 from scipy.stats import sem, t
 
 import jswarm
-from experiments.bbob_peers import TARGETS, measure, run_cma, run_pyswarms
+from experiments.bbob_peers import TARGETS, measure, run_cma, run_pymoo, run_pyswarms
 from experiments.cache import folder
 from jswarm.swarm.default import AXES, DESCENT, POPULATION
 
 INSTANCES = range(6, 11)
 # CMA-ES does not plan by its budget, so one run gives its score at every smaller one.
 LONGEST = {5: 3_000, 10: 40_000, 20: 12_000, 40: 80_000}
-PEERS = {"CMA-ES": run_cma, "PySwarms": run_pyswarms}
+PEERS = {"CMA-ES": run_cma, "PySwarms": run_pyswarms, "pymoo PSO": run_pymoo}
 
 
 class Current:
@@ -52,11 +53,13 @@ METHODS = {
         start, evaluations=budget, population=jswarm.default_swarm()
     ),
     "default_swarm": lambda start, budget: jswarm.default_swarm(),
+    "pso": lambda start, budget: jswarm.pso(),
+    # Its size is the best of four settings, on instances 1 and 2.
+    "evosax PSO": lambda start, budget: jswarm.from_evosax(PSO, 400),
     "no descent": functools.partial(without, lambda turn: turn.stage == DESCENT),
     "no axes": functools.partial(without, lambda turn: turn.stage == AXES),
     "no population": functools.partial(without, lambda turn: turn.stage == POPULATION),
     "no random starts": functools.partial(without, lambda turn: turn.start == "random"),
-    "cma": lambda start, budget: jswarm.cma(),
 }
 
 
@@ -107,17 +110,23 @@ def short():
 
 
 def long():
-    for method in ("default", "CMA-ES", "swarm as the population", "default_swarm", "PySwarms"):
+    for method in ("default", "CMA-ES", "swarm as the population"):
         for dimensions in (10, 40):
             report(f"{dimensions}-D, {method}", shares(method, dimensions, LONGEST[dimensions]))
 
 
+def swarms():
+    for method in ("default_swarm", "pso", "pymoo PSO", "PySwarms", "evosax PSO"):
+        for dimensions in (10, 40):
+            print(f"{dimensions}-D, {method}: {shares(method, dimensions, LONGEST[dimensions], [6]).mean():.1f}")
+
+
 def ablation():
     for method in ("default", "no descent", "no axes", "no population", "no random starts"):
-        report(f"10-D, {method}", shares(method, 10, LONGEST[10], range(1, 6)))
+        report(f"10-D, {method}", shares(method, 10, LONGEST[10], range(1, 3)))
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    for part in sys.argv[1:] or ["short", "long", "ablation"]:
-        {"short": short, "long": long, "ablation": ablation}[part]()
+    for part in sys.argv[1:] or ["short", "long", "ablation", "swarms"]:
+        {"short": short, "long": long, "ablation": ablation, "swarms": swarms}[part]()

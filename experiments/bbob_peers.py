@@ -58,6 +58,19 @@ def run_pyswarms(problem, seed):
     swarm.optimize(problem, problem.budget // 100, verbose=False)
 
 
+def run_pymoo(problem, seed):
+    from pymoo.algorithms.soo.nonconvex.pso import PSO
+    from pymoo.core.problem import Problem as Base
+    from pymoo.optimize import minimize
+
+    class Wrapped(Base):
+        def _evaluate(self, x, out, *args, **kwargs):
+            out["F"] = problem(x)
+
+    wrapped = Wrapped(n_var=problem.dimensions, n_obj=1, xl=-5.0, xu=5.0)
+    minimize(wrapped, PSO(pop_size=100), ("n_eval", problem.budget), seed=seed)
+
+
 def measure(path, run, dimensions, budget, instances):
     """A row for each instance and function. Only the runs that the file lacks are made."""
     rows = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

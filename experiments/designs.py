@@ -32,41 +32,50 @@ def space_of(ranges, seed):
 
 
 class Current:
-    """The problem in hand, behind a callback. So it has no gradient, and JAX compiles once for each kind of space."""
+    """COCO's problem in hand. One object serves all, so that JAX compiles once for each budget."""
 
     function = None
 
     def __call__(self, points):
-        rows = [np.hstack(self.function(x)) for x in np.reshape(points, (-1, points.shape[-1]))]
-        return np.reshape(rows, (*points.shape[:-1], -1))
+        return np.reshape([self.function(x)[0] for x in np.reshape(points, (-1, points.shape[-1]))], points.shape[:-1])
 
 
 CURRENT = Current()
 
 
-def run_jswarm(function, ranges, budget, seed, optimizer=None):
-    CURRENT.function, count = function, len(function(np.array(ranges, float)[:, 0] * 1.01)[1])
+def run_traced(function, ranges, budget):
+    """The loss for each seed, or infinity if it is not feasible."""
+    constrained = bool(function(np.mean(ranges, axis=1))[1])
 
-    def values(x):
-        shape = jax.ShapeDtypeStruct((1 + count,), float)
+    @jax.jit
+    def run(key, space):
+        result = jswarm.minimize(
+            lambda x: function(jnp.array(x, float))[0],
+            space,
+            key,
+            optimizer=jswarm.default_optimizer(space, evaluations=budget, gradients=False),
+            evaluations=budget,
+            constraints=(lambda x: function(jnp.array(x, float))[1]) if constrained else None,
+        )
+        return jnp.where(result.violation == 0, result.loss, jnp.inf)
+
+    return [float(run(jax.random.key(seed), space_of(ranges, seed))) for seed in range(peers.SEEDS)]
+
+
+def run_coco(function, ranges, budget, seed):
+    def loss(x):
+        shape = jax.ShapeDtypeStruct((), float)
         return jax.pure_callback(CURRENT, shape, jnp.array(x, float), vmap_method="expand_dims")
 
-    result = jswarm.minimize(
-        lambda x: values(x)[0],
-        space_of(ranges, seed),
-        jax.random.key(seed),
-        optimizer=optimizer,
-        evaluations=budget,
-        constraints=(lambda x: values(x)[1:]) if count else None,
-    )
-    return float(result.loss) if result.violation == 0 else np.inf
+    CURRENT.function, space = function, space_of(ranges, seed)
+    return float(jswarm.minimize(loss, space, jax.random.key(seed), evaluations=budget, target=TARGETS[-1]).loss)
 
 
 def problems():
     rows = []
     for name, (function, ranges, budgets, known) in peers.PROBLEMS.items():
         for column, budget in enumerate(budgets):
-            ours = [run_jswarm(function, ranges, budget, seed) for seed in range(peers.SEEDS)]
+            ours = run_traced(function, ranges, budget)
             theirs = min(peers.scipy_on(name)[:, :, column], key=np.median)
             rows.append((name, budget, known, np.median(ours), max(ours), np.median(theirs), max(theirs)))
     columns = ["problem", "evaluations", "best known", "jswarm", "its worst", "SciPy", "its worst"]
@@ -81,7 +90,7 @@ def mixed():
         return 100 * np.mean(errors[..., None] <= TARGETS)
 
     for column, budget in enumerate(peers.MIXED_BUDGETS):
-        ours = np.array([run_jswarm(*problem, budget, seed) for seed, problem in enumerate(peers.mixed_suite())])
+        ours = np.array([run_coco(*problem, budget, seed) for seed, problem in enumerate(peers.mixed_suite())])
         theirs = max(peers.scipy_on_mixed()[:, :, column], key=share)
         medians = [np.median(np.maximum(errors, TARGETS[-1]).reshape(24, -1), axis=1) for errors in (ours, theirs)]
         # Two runs that find the same local minimum differ in their last digits.

@@ -11,10 +11,11 @@ from jswarm.swarm.problem import STEPS
 from jswarm.swarm.pso import default_swarm
 from jswarm.swarm.relay import Relay, Turn
 from jswarm.swarm.space import Space
-from jswarm.swarm.stages.axes import Axes
+from jswarm.swarm.stages.axes import AxisSearch
 from jswarm.swarm.stages.cma import CMA
 from jswarm.swarm.stages.descent import Descent
 from jswarm.swarm.stages.population import Population
+from jswarm.swarm.staging import SHARED
 
 POPULATION, AXES, DESCENT = range(3)
 
@@ -50,6 +51,9 @@ def default_optimizer(
         return population or default_swarm()
     for name, count in (("steps", steps), ("evaluations", evaluations), ("workers", workers)):
         require_count(name, 1 if count is None else count)
+    if population is not None and (isinstance(population, Relay) or not isinstance(population, Optimizer)):
+        raise ValueError(f"population must be a swarm such as jswarm.default_swarm(), not {type(population).__name__}")
+    shared = {name: getattr(population, name, None) for name in SHARED}
     space = jax.eval_shape(lambda: Space.of(params, None, frozen))
     particles = -(-40 // workers) * workers
     budget = min(particles * (steps or evaluations or STEPS), evaluations or math.inf)
@@ -57,7 +61,7 @@ def default_optimizer(
     by_axes = space.whole is not None or space.dimensions == 1
     stages = [
         CMA(multiple=workers, afresh=True) if population is None else Population(optimizer=population, afresh=True),
-        Axes(only_sums=not by_axes),
+        AxisSearch(only_sums=not by_axes),
         Descent(gradients=gradients, trials=workers),
     ]
     opening, cycle = (_axes_first if by_axes else _descent_first)(budget, budget / space.dimensions)
@@ -65,7 +69,7 @@ def default_optimizer(
     if not len(space.reals) or constrained > 500:
         stages.pop(DESCENT)
         opening, cycle = ([turn for turn in turns if turn.stage != DESCENT] for turns in (opening, cycle))
-    return Relay(stages=tuple(stages), plan=(*opening, *cycle), again=len(opening), particles=particles)
+    return Relay(stages=tuple(stages), plan=(*opening, *cycle), again=len(opening), particles=particles, **shared)
 
 
 _POLISH, _FINISH = Turn(DESCENT, 0.5), Turn(DESCENT, 0.5, "best")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-type Landscape = Callable[[jax.Array], jax.Array]
+type Benchmark = Callable[[jax.Array], jax.Array]
 
 
 def sphere(x: jax.Array) -> jax.Array:
@@ -34,14 +34,14 @@ def griewank(x: jax.Array) -> jax.Array:
     return jnp.sum(x**2) / 4000 + 1 - jnp.prod(jnp.cos(x / jnp.sqrt(jnp.arange(1, len(x) + 1, dtype=x.dtype))))
 
 
-FUNCTIONS: dict[str, Landscape] = {
+FUNCTIONS: dict[str, Benchmark] = {
     function.__name__: function for function in (sphere, ellipsoid, rosenbrock, rastrigin, ackley, griewank)
 }
 
 
 def shifted(
-    function: str | Landscape, key: jax.Array, dimensions: int, *, within: float = 4.0, rotate: bool = False
-) -> Landscape:
+    function: str | Benchmark, key: jax.Array, dimensions: int, *, within: float = 4.0, rotate: bool = False
+) -> Benchmark:
     """A test function with its minimum at a random point, so that no pull to the origin or along an axis flatters.
 
     Args:

@@ -25,7 +25,7 @@ from jswarm.swarm.scores import Scores
 from jswarm.swarm.scoring import differentiated, score_first
 from jswarm.swarm.shapes import Point, Points, Scalar
 from jswarm.swarm.spread import scatter
-from jswarm.swarm.stages.stage import Course, Stage
+from jswarm.swarm.stages.stage import Course, RelayStage
 from jswarm.swarm.state import Info, State
 from jswarm.swarm.walls import clamp
 
@@ -85,7 +85,7 @@ class Relay(Optimizer):
 
     stored_as = "relay"
 
-    stages: tuple[Stage, ...]
+    stages: tuple[RelayStage, ...]
     plan: tuple[Turn, ...] = static()
     again: int = static(0)
 
@@ -191,10 +191,10 @@ class Relay(Optimizer):
         return min(self.particles, max(1, 2**16 // len(state.best)))
 
     @property
-    def _placed(self) -> list[Stage]:
+    def _placed(self) -> list[RelayStage]:
         return [stage.spread_over(self.spread) for stage in self.stages]
 
-    def _each(self, state: State) -> list[tuple[Stage, Any]]:
+    def _each(self, state: State) -> list[tuple[RelayStage, Any]]:
         return list(zip(self._placed, state.memory.stages, strict=True))
 
     def _planned(self, turn: Scalar, read: Callable[[Turn], Any]) -> Scalar:
@@ -270,7 +270,7 @@ class Relay(Optimizer):
         )
         course, key = self._course(state, slopes is not None), apart(jax.random.fold_in(race.key, state.evaluations))
 
-        def learn(stage: Stage, own: Any) -> Any:
+        def learn(stage: RelayStage, own: Any) -> Any:
             return stage.learn(key, course, own, state.memory.batch[: stage.most(state.space)], slopes)
 
         state = self._in_stage(state, complete & (race.phase == RUNNING), learn)
@@ -284,7 +284,7 @@ class Relay(Optimizer):
 
         return state.replace(memory=repeat_while(is_between_turns, hand_on, state.memory))
 
-    def _in_stage(self, state: State, due: Scalar, change: Callable[[Stage, Any], Any]) -> State:
+    def _in_stage(self, state: State, due: Scalar, change: Callable[[RelayStage, Any], Any]) -> State:
         """Changes the memory of the stage whose turn it is, if that is `due`."""
         stages = (
             when(due & (self._stage(state) == index), functools.partial(change, stage), own)

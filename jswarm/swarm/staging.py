@@ -8,14 +8,14 @@ from jswarm.core.identity import digest
 from jswarm.swarm.keywords import RelayKeywords
 from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.relay import Relay, Turn
-from jswarm.swarm.stages.axes import Axes
+from jswarm.swarm.stages.axes import AxisSearch
 from jswarm.swarm.stages.cma import CMA
 from jswarm.swarm.stages.descent import Descent
 from jswarm.swarm.stages.population import Population
-from jswarm.swarm.stages.stage import Stage
+from jswarm.swarm.stages.stage import RelayStage
 
 # A relay has one value of each, whichever stage it was given to.
-_SHARED = ("bounds", "spread", "chunk", "devices")
+SHARED = ("bounds", "spread", "chunk", "devices")
 
 
 def relay(*stages: Optimizer, shares: Sequence[float] | None = None, **settings: Unpack[RelayKeywords]) -> Relay:
@@ -39,18 +39,18 @@ def relay(*stages: Optimizer, shares: Sequence[float] | None = None, **settings:
     if shares is not None and (len(shares) != len(stages) or not all(0 < share <= 1 for share in shares)):
         raise ValueError(f"shares needs a number above 0 and at most 1 for each of {len(stages)} stages, not {shares}")
     shared: dict[str, Any] = dict(settings)
-    for name in _SHARED:
+    for name in SHARED:
         given = [
             value for value in (shared.get(name), *(getattr(stage, name) for stage in stages)) if value is not None
         ]
         if any(value is not given[0] and digest(value) != digest(given[0]) for value in given):
             raise ValueError(f"the stages of a relay share their {name}: give it once")
         shared[name] = given[0] if given else None
-    parts: list[Stage] = []
+    parts: list[RelayStage] = []
     plan: list[Turn] = []
     for number, stage in enumerate(stages):
         if not isinstance(stage, Relay):
-            stage = _alone(Population(optimizer=stage.replace(**dict.fromkeys(_SHARED))))
+            stage = _alone(Population(optimizer=stage.replace(**dict.fromkeys(SHARED))))
         for turn in stage.plan:
             share = turn.share if shares is None else float(shares[number])
             plan.append(dataclasses.replace(turn, stage=len(parts) + turn.stage, share=share))
@@ -86,7 +86,7 @@ def axis_search(*, points: int = 128, **settings: Unpack[RelayKeywords]) -> Rela
     >>> jswarm.relay(jswarm.axis_search(), jswarm.descent()).stage_names
     ('axes', 'descent')
     """
-    return _alone(Axes(most_points=points), **settings)
+    return _alone(AxisSearch(most_points=points), **settings)
 
 
 def cma(population: int | None = None, **settings: Unpack[RelayKeywords]) -> Relay:
@@ -102,5 +102,5 @@ def cma(population: int | None = None, **settings: Unpack[RelayKeywords]) -> Rel
     return _alone(CMA(size=population), **settings)
 
 
-def _alone(stage: Stage, **settings: Unpack[RelayKeywords]) -> Relay:
+def _alone(stage: RelayStage, **settings: Unpack[RelayKeywords]) -> Relay:
     return Relay(stages=(stage,), plan=(Turn(0, 0.8 if stage.explores else 0.5),), **settings)

@@ -1,4 +1,4 @@
-"""What every optimiser promises. The loss runs in NumPy and logs each point, so one compilation serves all cases."""
+"""What every optimiser promises."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from evosax.algorithms import CMA_ES, SimpleGA
 
 import jswarm
 from jswarm import axis_search, cma, descent, relay
+from jswarm.swarm.contract import check_optimizer
 
 KEY = jax.random.key(0)
 BUDGET = 24_000
@@ -31,60 +32,41 @@ OPTIMIZERS = {
 each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 
 
-class Log:
-    def reset(self, function):
-        self.function, self.points, self.losses = function, [], []
+@pytest.fixture
+def compilations():
+    names = []
 
-    def __call__(self, x):
-        points = np.array(x).reshape(-1, 3)
-        losses = np.float32(self.function(points))
-        self.points.extend(points)
-        self.losses.extend(losses)
-        return losses.reshape(x.shape[:-1])
+    def listener(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
 
-
-LOG = Log()
-
-
-def bowl(points):
-    return ((points - 6) ** 2).sum(axis=-1)
-
-
-def run(optimizer, function, start=(20, 20, 20), lower=(5, 5, 5), upper=(30, 30, 30)):
-    def loss(x):
-        return jax.pure_callback(LOG, jax.ShapeDtypeStruct((), jnp.float32), x, vmap_method="expand_dims")
-
-    LOG.reset(function)
-    bounds = np.float32(lower), np.float32(upper)
-    result = jswarm.minimize(loss, np.float32(start), KEY, optimizer=optimizer, evaluations=BUDGET, bounds=bounds)
-    result = jax.device_get(result)
-    points, losses = np.array(LOG.points), np.array(LOG.losses)
-    assert np.isfinite(points).all()
-    assert (points >= bounds[0]).all()
-    assert (points <= bounds[1]).all()
-    assert BUDGET - 2 * optimizer.particles < len(points) == result.evaluations <= BUDGET
-    assert result.loss == losses[np.isfinite(losses)].min()
-    assert result.loss in losses[(points == result.params).all(axis=1)]
-    assert (np.diff(np.minimum(result.history["loss"], 1e30)) <= 0).all()
-    return result
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listener)
 
 
 @each_optimizer
-def test_the_contract(optimizer, no_compilation):
-    assert run(optimizer, bowl).loss < 0.1
-    with no_compilation():
-        needle = run(optimizer, lambda points: np.where((points == 20).all(axis=1), -1, bowl(points)))
-        assert needle.params.tolist() == [20, 20, 20]
+def test_the_contract(optimizer, compilations):
+    results = check_optimizer(optimizer, BUDGET)
+    assert sum("_to_the_result" in name for name in compilations) == 1, "the five cases share one compilation"
+    assert results.pop("the best at the start").params.tolist() == [20, 20, 20]
+    flat = results.pop("a fixed variable")
+    assert flat.params[1] == 7
+    assert flat.loss < 1.1
+    assert max(result.loss for result in results.values()) < 0.1
 
-        holes = run(optimizer, lambda p: np.where(p[:, 0] > 15, np.nan, np.where(p[:, 1] > 15, -np.inf, bowl(p))))
-        assert holes.loss < 0.1
-        assert run(optimizer, lambda points: bowl(points) * (np.nan if len(LOG.points) < 100 else 1)).loss < 0.1
 
-        flat = run(optimizer, bowl, start=(20, 7, 20), lower=(5, 7, 5), upper=(30, 7, 30))
-        assert flat.params[1] == 7
-        assert flat.loss < 1.1
-        if isinstance(optimizer, jswarm.Swarm):
-            assert run(optimizer.replace(inertia=1.2), bowl).steps > 1500
+def test_an_unstable_swarm_keeps_the_contract():
+    check_optimizer(jswarm.default_swarm(12, inertia=1.2, mutations=jswarm.Mutations()), BUDGET)
+
+
+def test_a_variant_that_miscounts_is_caught():
+    class Lazy(jswarm.Swarm):
+        def move(self, key, state):
+            return super().move(key, state).replace(pending=state.stalls == 0)
+
+    with pytest.raises(ValueError, match="on a bowl, Lazy does not count its 400 evaluations"):
+        check_optimizer(Lazy(), 400)
 
 
 @each_optimizer

@@ -13,7 +13,7 @@ from jswarm.core.trees import require_count
 from jswarm.swarm.scores import Scores
 from jswarm.swarm.shapes import Points, Scalar
 from jswarm.swarm.space import Space
-from jswarm.swarm.stages.stage import Course, Stage
+from jswarm.swarm.stages.stage import Course, RelayStage
 
 _GRID, _DIPS, _GAPS = 12, 2, 2
 _TESTS = 2
@@ -39,7 +39,7 @@ class Scan(Struct):
     quota: Scalar
 
 
-class Axes(Stage):
+class AxisSearch(RelayStage):
     """See `jswarm.axis_search`."""
 
     stored_as = "axes"

@@ -20,7 +20,7 @@ from jswarm.swarm.scores import Scores
 from jswarm.swarm.shapes import Matrix, Point, Points, Scalar
 from jswarm.swarm.space import Space
 from jswarm.swarm.stages import mirrors
-from jswarm.swarm.stages.stage import MOST_FOR_MATRIX, Course, Stage
+from jswarm.swarm.stages.stage import MOST_FOR_MATRIX, Course, RelayStage
 
 # Samples are drawn again from their keys, this many at a time, so that a generation costs what its own size does.
 _BLOCK = 32
@@ -89,7 +89,7 @@ class Cloud(Struct):
     age: Scalar
 
 
-class CMA(Stage):
+class CMA(RelayStage):
     """See `jswarm.cma`."""
 
     explores = True

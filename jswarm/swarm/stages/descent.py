@@ -13,7 +13,7 @@ from jswarm.swarm.shapes import Point, Points, Scalar
 from jswarm.swarm.space import Space
 from jswarm.swarm.stages import differences
 from jswarm.swarm.stages.heading import Heading
-from jswarm.swarm.stages.stage import Course, Stage
+from jswarm.swarm.stages.stage import Course, RelayStage
 
 # The ways to get slopes. Each is used until it leads nowhere, and then the next.
 EXACT, FORWARD, CENTRAL, FINISHED = range(4)
@@ -52,7 +52,7 @@ class Walk(Struct):
     idle: Scalar
 
 
-class Descent(Stage):
+class Descent(RelayStage):
     """See `jswarm.descent`."""
 
     stored_as = "descent"

@@ -10,7 +10,7 @@ from jswarm.swarm.optimizer import Optimizer
 from jswarm.swarm.scores import Scores
 from jswarm.swarm.shapes import Points, Scalar
 from jswarm.swarm.space import Space
-from jswarm.swarm.stages.stage import Course, Stage
+from jswarm.swarm.stages.stage import Course, RelayStage
 from jswarm.swarm.state import State
 
 
@@ -22,7 +22,7 @@ class Paused(Struct):
     restarted: Scalar
 
 
-class Population(Stage):
+class Population(RelayStage):
     """Its turn ends when it restarts. The point that it is handed joins it as a particle, unless it starts afresh."""
 
     explores = True

@@ -37,7 +37,7 @@ class Course(Struct):
         return self.state.space
 
 
-class Stage(Struct):
+class RelayStage(Struct):
     """A method that asks for a batch of points, learns from their scores, and so on until it has finished.
 
     Its memory is a `Struct` whose field `wanted` is the size of the next batch, or 0 at the end. A batch can be large,
@@ -51,7 +51,7 @@ class Stage(Struct):
     def name(self) -> str:
         return self.stored_as
 
-    def spread_over(self, spread: Any) -> "Stage":
+    def spread_over(self, spread: Any) -> "RelayStage":
         """With the relay's `spread`, if it scatters points itself."""
         return self
 
