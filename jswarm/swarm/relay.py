@@ -188,7 +188,7 @@ class Relay(Optimizer):
 
     def _width(self, state: State) -> int:
         """The most points in a round. With very many dimensions, making unwanted ones would cost more than the rest."""
-        return min(self.particles, max(1, 2**16 // len(state.best)))
+        return min(self.particles, max(2, 2**16 // len(state.best)))
 
     @property
     def _placed(self) -> list[RelayStage]:

@@ -1,5 +1,6 @@
 """Scoring many points, in chunks that fit the cache or the memory, on one device or several."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,23 +65,23 @@ def score_first(
     # On a device that scores them side by side, the others cost nothing, and only a callback could tell.
     if (devices or not on_cpu()) and not traced.calls_back:
         return score_all(score, points, chunk, devices)
-    scores, done = (
-        jax.tree.map(lambda part: jnp.zeros((len(points), *part.shape), part.dtype), traced.shapes),
-        0 * count,
-    )
+    blank = jax.tree.map(lambda part: jnp.zeros((len(points), *part.shape), part.dtype), traced.shapes)
+
+    def in_blocks(size: int, so_far: tuple[Scores, Scalar]) -> tuple[Scores, Scalar]:
+        def add(so_far: tuple[Scores, Scalar]) -> tuple[Scores, Scalar]:
+            scores, done = so_far
+            # Not a slice: XLA would see that one of every row is always the same, and score it before the loop.
+            new = score_all(score, points[done + jnp.arange(size, dtype=done.dtype)], chunk, None)
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=done, axis=0)
+            return jax.tree.map(put, scores, new), done + size
+
+        return repeat_while(lambda so_far: so_far[1] + size <= count, add, so_far)
+
     # Each size compiles the loss again, which for a callback costs less than calling it often.
-    sizes = (len(points), 16, 4) if traced.calls_back else (_BLOCK,)
+    sizes, so_far = (len(points), 16, 4) if traced.calls_back else (_BLOCK,), (blank, 0 * count)
     for size in sorted({min(chunk or size, len(points)) for size in sizes} | {1}, reverse=True):
-
-        def add(carried: tuple[Scores, Scalar], size: int = size) -> tuple[Scores, Scalar]:
-            scores, done = carried
-            new = score_all(score, jax.lax.dynamic_slice_in_dim(points, done, size), chunk, None)
-            return jax.tree.map(
-                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, done, 0), scores, new
-            ), done + size
-
-        scores, done = repeat_while(lambda carried, size=size: carried[1] + size <= count, add, (scores, done))  # type: ignore[misc]
-    return scores
+        so_far = in_blocks(size, so_far)
+    return so_far[0]
 
 
 def differentiated(score: Scorer, point: Point) -> Callable[[Point], tuple[Scores, jax.Array]] | None:
