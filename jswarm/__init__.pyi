@@ -38,6 +38,7 @@ from .pruning.pruner import Pruner as Pruner
 from .pruning.shrink import Pruned as Pruned
 from .swarm.archive import hypervolume as hypervolume
 from .swarm.clpso import clpso as clpso
+from .swarm.contract import check_optimizer as check_optimizer
 from .swarm.cso import cso as cso
 from .swarm.default import default_optimizer as default_optimizer
 from .swarm.evosax import from_evosax as from_evosax

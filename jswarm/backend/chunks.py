@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jswarm.backend.device import on_cpu, tuned_for_cpu  # noqa: F401
+from jswarm.backend.device import tuned_for_cpu
 from jswarm.core.jaxprs import has_convolution, largest_array, trace
 
 
