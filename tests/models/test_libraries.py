@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import optax
+import pytest
 from flax import nnx
 
 import jswarm
@@ -116,3 +119,45 @@ def test_a_pruned_nnx_module_comes_back_for_nnx_optimizer(tmp_path):
     jswarm.save(tmp_path / "m", module)
     jswarm.export(module, tmp_path / "m.onnx", example=X)
     np.testing.assert_allclose(jax.jit(jswarm.load(tmp_path / "m", original).predict)(X), call(module), atol=1e-6)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        x += nn.MultiHeadDotProductAttention(2)(x)
+        return x + nn.Dense(8)(nn.relu(nn.Dense(16)(x))), None
+
+
+def stacked():
+    model = nn.scan(Block, {"params": 0}, split_rngs={"params": True}, length=2)()
+    x = np.random.default_rng(0).normal(size=(40, 4, 8)).astype(np.float32)
+    return (lambda params, x: model.apply(params, x, None)[0], jax.jit(model.init)(KEY, x, None)), x
+
+
+def factored():
+    module = nnx.Linear(3, 40, rngs=nnx.Rngs(0))
+    module.kernel[...] = jnp.outer(jnp.arange(3.0), jnp.arange(40.0))
+    return (module,), X
+
+
+def factored_in_a_class():
+    line = namedtuple("Line", "kernel")
+    return (lambda params, x: x @ params.kernel, line(jnp.outer(jnp.arange(3.0), jnp.arange(40.0)))), X
+
+
+@pytest.mark.parametrize("make", [stacked, factored, factored_in_a_class])
+def test_stacked_and_factored_weights_are_saved_and_exported(tmp_path, make):
+    (model, *params), x = make()
+    sliced = {"keep": 0.5, "criterion": "magnitude", "compensate": False}
+    small = jswarm.prune(model, *params, x, **sliced if make is stacked else {"multiply_adds": 0.5, "low_rank": True})
+    assert small.report.parameters.after < 0.7 * small.report.parameters.before
+    jswarm.save(tmp_path / "m", small)
+    loaded = jswarm.load(tmp_path / "m", model, x, like=params[0] if make is factored_in_a_class else None)
+    assert jax.tree.map(jnp.shape, loaded.variables) == jax.tree.map(jnp.shape, small.variables)
+    jswarm.export(loaded, tmp_path / "m.onnx", example=x)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"inputs": x})
+    # A kernel of rank 1 loses nothing.
+    expected = jax.jit(small.predict)(x) if make is stacked else x @ np.outer(range(3), range(40))
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    if make is factored:
+        assert jswarm.to_nnx(loaded).kernel.first.shape == (3, 1)
