@@ -65,6 +65,13 @@ def put(array: Array, index: Any, values: Any) -> Array:
     return array
 
 
+def minus_product(matrix: Array, left: Array, right: Array) -> Array:
+    """`matrix - left @ right`. A NumPy matrix is changed in place, as a large new one costs more than the product."""
+    if namespace(matrix) is jnp:
+        return matrix - left @ right
+    return scipy.linalg.blas.dgemm(-1.0, right.T, left.T, 1.0, matrix.T, overwrite_c=True).T
+
+
 def cholesky(matrix: Array) -> Array:
     """The lower factor, or NaN if the matrix is not positive definite."""
     if namespace(matrix) is jnp:
@@ -80,10 +87,12 @@ def cho_solve(factor: Array, right: Array) -> Array:
 
 
 def cho_inverse(factor: Array) -> Array:
+    """The inverse of a matrix from its factor, which is used up."""
     if namespace(factor) is jnp:
         return cho_solve(factor, jnp.eye(len(factor), dtype=factor.dtype))
-    lower = scipy.linalg.lapack.dpotri(factor, lower=True)[0]
-    return lower + np.tril(lower, -1).T
+    lower = scipy.linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
+    inverse = lower.T + lower
+    return put(inverse, np.diag_indices(len(lower)), lower.diagonal())
 
 
 def plus_diagonal(matrix: Array, values: Any) -> Array:

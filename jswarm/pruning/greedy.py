@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jswarm.core.struct import Struct, static
-from jswarm.pruning.arrays import Array, cho_inverse, namespace, put, while_loop
+from jswarm.pruning.arrays import Array, cho_inverse, minus_product, namespace, put, while_loop
 from jswarm.pruning.regression import Regression
 
 # Past this many inputs, one update for each unit would spend its time waiting for memory.
@@ -35,7 +35,7 @@ class _Solution(Struct):
         kernel = self.kernel[inputs]
         if kernel.shape[1] > 2 * len(kernel):
             kernel = namespace(kernel).linalg.qr(kernel.T, mode="r").T  # the costs depend on `W W^T` alone
-        return self.replace(inverse=self.inverse[inputs[:, None], inputs[None, :]], kernel=kernel)
+        return self.replace(inverse=self.inverse.take(inputs, 0).take(inputs, 1), kernel=kernel)
 
     def inputs(self, units: Array) -> Array:
         return (units[:, None] * self.block + np.arange(self.block)[None, :]).ravel()
@@ -54,7 +54,10 @@ class _Solution(Struct):
         rows = xp.where(chosen, self.inverse[inputs], 0)
         pivot = xp.where(chosen & chosen.T, rows[:, inputs], xp.eye(len(inputs), dtype=rows.dtype))
         shares = _solve(pivot, rows).T
-        return self.replace(inverse=self.inverse - shares @ rows, kernel=self.kernel - shares @ self.kernel[inputs])
+        return self.replace(
+            inverse=minus_product(self.inverse, shares, rows),
+            kernel=minus_product(self.kernel, shares, self.kernel[inputs]),
+        )
 
 
 class _Removal(Struct):
@@ -85,14 +88,15 @@ class _Removal(Struct):
     def remove_many(self, shortlist: int) -> "_Removal":
         """Removes half of the cheapest units, still one by one, since of two copies only the first is cheap."""
         xp, units = namespace(self.alive), self.prices().argsort()[:shortlist]
-        fits, count = [fit.on(fit.inputs(units)) for fit in self.fits], xp.minimum(self.left, shortlist // 2)
-        start = _Removal(
-            fits=fits, alive=self.alive[units], costs=self.costs[units], turns=self.turns[units], left=count
-        )
+        start = self.on(units, count := xp.minimum(self.left, shortlist // 2))
         end = start.finished(_Removal.remove_cheapest)
         removed = start.alive & ~end.alive
         first = (~removed).argsort()[: shortlist // 2]
         return self.remove(units[first], removed[first], end.costs[first], end.turns[first] + self.left - count)
+
+    def on(self, units: Array, left: Array) -> "_Removal":
+        fits = [fit.on(fit.inputs(units)) for fit in self.fits]
+        return _Removal(fits=fits, alive=self.alive[units], costs=self.costs[units], turns=self.turns[units], left=left)
 
     def finished(self, step: Callable[["_Removal"], "_Removal"]) -> "_Removal":
         return while_loop(namespace(self.alive), lambda state: state.left > 0, step, self)
@@ -104,12 +108,23 @@ def remove_greedily(
     """The mask of the `width` units that stay, the squared error that each of the others added, and their order."""
     fits = [_Solution.of(regression, inputs) for regression, inputs in zip(regressions, entries, strict=True)]
     costs, left = namespace(alive).zeros(len(alive), fits[0].kernel.dtype), (alive.sum() - width).astype(np.int32)
-    removal = _Removal(fits=fits, alive=alive, costs=costs, turns=costs.astype(np.int32), left=left)
-    block = max(fit.block for fit in fits)
-    shortlist = max(min(len(alive) * block // 6, _SHORTLIST) // block, 8)
-    wide = len(alive) * block > _WIDE and len(alive) > shortlist
-    removal = removal.finished((lambda state: state.remove_many(shortlist)) if wide else _Removal.remove_cheapest)
+    removal = _finished(_Removal(fits=fits, alive=alive, costs=costs, turns=costs.astype(np.int32), left=left))
     return removal.alive, removal.costs, (-removal.turns).argsort()
+
+
+def _finished(removal: _Removal) -> _Removal:
+    block, units = max(fit.block for fit in removal.fits), len(removal.alive)
+    shortlist = max(min(units * block // 6, _SHORTLIST) // block, 8)
+    if units * block <= _WIDE or units <= shortlist:
+        return removal.finished(_Removal.remove_cheapest)
+    if namespace(removal.alive) is not np or removal.left <= units // 2:
+        return removal.finished(lambda state: state.remove_many(shortlist))
+    # On the host the matrices can shrink as they go.
+    later = removal.left - units // 3
+    first = removal.replace(left=removal.left - later).finished(lambda state: state.remove_many(shortlist))
+    rest = _finished(first.on(kept := np.flatnonzero(first.alive), later))
+    turns = put(first.turns + later, kept, rest.turns) * (removal.alive & ~put(first.alive, kept, rest.alive))
+    return first.replace(costs=put(first.costs, kept, rest.costs), turns=turns)
 
 
 def _solve(pivot: Array, right: Array) -> Array:

@@ -133,5 +133,6 @@ def factor(
 
 
 def _regularised(regression: Regression, ridge: float) -> np.ndarray:
-    covariance = regression.moments.covariance * np.outer(regression.alive, regression.alive)
-    return plus_diagonal(covariance, ridge * covariance.diagonal())
+    covariance = plus_diagonal(regression.moments.covariance, ridge * regression.moments.covariance.diagonal())
+    covariance[~regression.alive], covariance[:, ~regression.alive] = 0, 0
+    return covariance

@@ -66,7 +66,7 @@ class Moments(Struct):
     def on(self, inputs: np.ndarray) -> "Moments":
         drift = None if self.drift is None else self.drift_covariance[inputs]
         return self.replace(
-            mean=self.mean[inputs], covariance=self.covariance[inputs][:, inputs], drift_covariance=drift
+            mean=self.mean[inputs], covariance=self.covariance.take(inputs, 0).take(inputs, 1), drift_covariance=drift
         )
 
     def _plus_outer(self, weight: Any, mean: Array, drift: Array) -> "Moments":
@@ -147,8 +147,8 @@ class Sample:
 class Activations:
     """Carries a sample through the `original` model, and through the pruned one beside it, a layer at a time."""
 
-    def __init__(self, sample: Sample, original: Leaves) -> None:
-        self.sample, self.original = sample, original
+    def __init__(self, sample: Sample, original: Leaves, validated: bool = False) -> None:
+        self.sample, self.original, self.validated = sample, original, validated
         self._before = [Cursor(sample.computation.on(batch), batch) for batch in sample.batches]
         self._now: list[Cursor] = []
 
@@ -165,12 +165,12 @@ class Activations:
     ) -> list[Moments]:
         """The moments of each part of a layer, with the drift if the `present` leaves are given.
 
-        There are two sets if there are several batches: the second is of a quarter of them, to validate on.
+        If it is `validated` and has several batches there are two sets, and the second is of a quarter of them.
         """
         kernel, xp = reader.kernel, self.sample.xp
         size = reader.inputs.size if channels is None else len(channels) * reader.window
         dtype = jnp.promote_types(self.original[kernel].dtype, jnp.float32)
-        totals = [_empty(reader, size, present is not None, dtype) for _ in self._before[:2]]
+        totals = [_empty(reader, size, present is not None, dtype) for _ in self._before[: 1 + self.validated]]
         share = None if present is None else self._stream_share(reader)
         for number, (before, sample) in enumerate(zip(self._before, self._samples(reader, size), strict=True)):
             product = before.reach(kernel, self.original).pieces.products[kernel]
@@ -182,10 +182,10 @@ class Activations:
                 )
                 drift = _Drift(outputs=(output, now.output(present)), streams=streams, share=share)
                 before.step_over(product, output, self.original)
-            fold, geometry = int(number % 4 == 1), (product.geometry, product.stream_order)
+            fold, geometry = int(self.validated and number % 4 == 1), (product.geometry, product.stream_order)
             totals[fold] = _accumulated(*geometry, totals[fold], now.arrays[product.input], sample, channels, drift)
             jax.block_until_ready(totals[fold])
-        if xp is np and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(totals)):
+        if xp is np and not all(np.isfinite(np.sum(np.asarray(leaf))) for leaf in jax.tree.leaves(totals)):
             raise ValueError(f"the inputs of {kernel} are NaN or too large on x, so they have no statistics")
         return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), totals) if xp is np else totals
 

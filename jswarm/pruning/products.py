@@ -59,13 +59,17 @@ class Geometry:
         at = [p * axis.stride + o * axis.spacing for p, o, axis in zip(places, offsets, self.taps, strict=True)]
         return image[example, *at, np.arange(self.parts)[:, None, None]].reshape(*rows.shape, -1)
 
-    def unfolded_rows(self, outputs: jax.Array) -> jax.Array:
-        """For each column of a 2-D convolution's input, the outputs that it reaches: (1, rows, taps x units)."""
-        outputs, axis = outputs.transpose(self.outputs), self.taps[1]
-        reach, zero = (axis.size - 1) * axis.spacing, jnp.zeros((), outputs.dtype)
-        shifts = [(tap, reach - tap, axis.stride - 1) for tap in range(0, reach + 1, axis.spacing)]
-        copies = [jax.lax.pad(outputs, zero, [(0, 0, 0), (0, 0, 0), shift, (0, 0, 0)]) for shift in shifts]
-        return self._rows(jnp.concatenate(copies, -1))
+    def unfolded_rows(self, outputs: jax.Array, rows: jax.Array | None) -> jax.Array:
+        """For some places in a 2-D convolution's input, the outputs that each reaches along its row, tap by tap."""
+        (down, across), units = self.taps, outputs.shape[self.outputs[-1]]
+        reach = (across.size - 1) * across.spacing
+        places = (across.outputs - 1) * across.stride + 1 + reach
+        taps = (
+            Taps(1, 1, 1, (0, 0, 0), down.outputs, down.outputs),
+            Taps(across.size, 1, across.spacing, (reach, reach, across.stride - 1), across.outputs, places),
+        )
+        patches = Geometry(self.outputs, (), self.rank, 1, taps).input_rows(outputs, rows, None)
+        return patches.reshape(1, -1, across.size, units)[:, :, ::-1].reshape(patches.shape)
 
     def _rows(self, ordered: jax.Array) -> jax.Array:
         return ordered.reshape(math.prod(ordered.shape[: self.rank]), self.parts, -1).swapaxes(0, 1)

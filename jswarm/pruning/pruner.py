@@ -32,7 +32,7 @@ from jswarm.pruning.walk import ANY_PAIR, Cutter
 _SLOW = 1e11  # multiply-adds in a pass over x, from which progress is shown
 _TRIAL_ROWS = 192  # held-out rows count several times, up to about this many
 
-type Attempt = tuple[Outcome, tuple[Network, Variables], Errors]
+type Candidate = tuple[Outcome, tuple[Network, Variables], Errors]
 
 
 def _shown[T](items: Iterable[T], description: str) -> Iterable[T]:
@@ -259,7 +259,7 @@ class Pruner:
         ]
         return Allocation(full, found, terms)
 
-    def _attempt(self, how: Cutter, targets: Sequence[int]) -> Attempt:
+    def _attempt(self, how: Cutter, targets: Sequence[int]) -> Candidate:
         subject, outcome = self._subject, self._cut(how, targets)
         for path, leaf in outcome.leaves.items():
             if leaf is not subject.leaves[path] and (np.isfinite(subject.leaves[path]).all() > np.isfinite(leaf).all()):

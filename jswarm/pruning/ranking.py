@@ -175,7 +175,7 @@ def _curve(costs: np.ndarray, width: int) -> tuple[np.ndarray, int]:
 def _without(regression: Regression, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The change in the kernel, and the shift, when it is refitted without some inputs."""
     rest = np.setdiff1d(np.arange(len(regression.kernel)), inputs)
-    lost = regression.moments.covariance[rest][:, inputs] @ regression.kernel[inputs]
+    lost = regression.moments.covariance[np.ix_(rest, inputs)] @ regression.kernel[inputs]
     smaller = regression.on(rest)
     smaller = smaller.replace(moments=smaller.moments.replace(drift_covariance=lost))
     kernel = np.zeros_like(regression.kernel)

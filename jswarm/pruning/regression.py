@@ -53,7 +53,9 @@ class Regression(Struct):
         inverse = (1 / self.xp.where(scales > 0, scales, self.xp.inf))[:, None]
         # Weights that cancel each other must survive being rounded to the kernel's dtype.
         ridge = max(ridge, float(jnp.finfo(self.dtype).eps) ** 2)
-        return inverse, _factor(self.moments.covariance * inverse * inverse.T, scales > 0, ridge)
+        correlation = self.moments.covariance * inverse
+        correlation *= inverse.T
+        return inverse, _factor(correlation, scales > 0, ridge)
 
     def solve(self, ridge: float) -> tuple[Array, Array]:
         """The new kernel, and the Cholesky factor.

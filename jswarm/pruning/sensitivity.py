@@ -58,13 +58,16 @@ class Probes:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _norms(geometry: Geometry, unfolded: bool, gradient: jax.Array) -> jax.Array:
-    rows = (geometry.unfolded_rows if unfolded else geometry.output_rows)(widened(gradient))
-    return jnp.nan_to_num(jnp.linalg.norm(rows, axis=-1), posinf=0)
+    squares = jnp.sum(widened(gradient) ** 2, geometry.outputs[-1], keepdims=True)
+    rows = geometry.unfolded_rows(squares, None) if unfolded else geometry.output_rows(widened(gradient)) ** 2
+    return jnp.nan_to_num(jnp.sqrt(rows.sum(-1)), posinf=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _summed(geometry: Geometry, unfolded: bool, total: Array, gradient: jax.Array, rows: Any, scales: Any) -> jax.Array:
-    found = take_rows((geometry.unfolded_rows if unfolded else geometry.output_rows)(widened(gradient)), rows)
+    found = widened(
+        geometry.unfolded_rows(gradient, rows) if unfolded else take_rows(geometry.output_rows(gradient), rows)
+    )
     found = found if scales is None else jnp.where(scales[..., None] > 0, found * scales[..., None], 0)
     return total + outer(found, found)
 

@@ -21,7 +21,7 @@ from jswarm.pruning.sensitivity import Sensitivity, Track, quietly
 from jswarm.pruning.structure import Masks, Structure
 
 type Measured = Mapping[Reader, Sequence[Moments]]
-type Problem = tuple[list[Regression], list[Array]]
+type GroupProblem = tuple[list[Regression], list[Array]]
 
 # When pairs are cut down to a width, any two units may merge, and only a constant one folds.
 ANY_PAIR = Thresholds(merge_above=-2.0, fold_below=1e-12, absolute=True)
@@ -87,7 +87,7 @@ class Cutter:
         kernel, alive = reader.matrix(leaves, xp)[:, inputs], xp.asarray(reader.inputs.mask(masks, xp))[inputs]
         return regressions_of(reader, folds, kernel, alive, self.sensitivity.metric(reader))
 
-    def problem(self, group: int, moments: Measured, leaves: Leaves, masks: Sequence[Array]) -> Problem:
+    def problem(self, group: int, moments: Measured, leaves: Leaves, masks: Sequence[Array]) -> GroupProblem:
         """The regression of each part of each layer that reads `group`, and its inputs that belong to each unit."""
         readers = self.structure.readers_of(group)
         regressions = [each for reader in readers for each in self.regressions(reader, moments[reader], leaves, masks)]
@@ -122,7 +122,7 @@ class Cutter:
         if not refits:
             return leaves, tuple(kept), halves
 
-        activations, drifted = Activations(self.sample, original), False
+        activations, drifted = Activations(self.sample, original, validated=True), False
         narrowed = {group for group in chosen if self.structure.groups[group].role == "features"}
         for reader in self.track(self.structure.readers, "Refitting"):
             groups = [group for group in reader.inputs.groups if group in later]

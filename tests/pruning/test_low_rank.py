@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import jswarm
+from jswarm.pruning.flow import Flow
 from jswarm.pruning.narrowed import Narrowed
+from jswarm.pruning.products import find_products
 from tests.pruning.zoo import Model, assert_close, filled, outputs, rows
 
 
@@ -27,6 +29,15 @@ def test_a_convolution_of_low_rank_becomes_two_with_no_change_in_output(stride, 
     assert small.report.parameters.after == 30 + 32 + 8
     fresh = rows(2, 9, 6, 5, seed=2)
     assert_close(outputs(small.model, small.variables, fresh), outputs(model, variables, fresh), 2e-3)
+
+
+def test_unfolded_gradients_are_those_of_the_columns_that_the_second_half_adds_up():
+    model, x = Model(lambda x, train: nn.Conv(2, (1, 3), (1, 2), "VALID")(x)), rows(1, 2, 7, 4)
+    (product,) = find_products(Flow(model.apply, filled(model, x), x).steps).values()
+    gradient, expected = rows(1, 2, 3, 2), np.zeros((2, 7, 3, 2))
+    for column, tap in np.ndindex(3, 3):
+        expected[:, 2 * column + tap, tap] = gradient[0, :, column]
+    np.testing.assert_array_equal(jax.jit(product.geometry.unfolded_rows)(gradient, None)[0], expected.reshape(14, 6))
 
 
 def test_widths_and_ranks_share_a_budget_under_a_scan():
