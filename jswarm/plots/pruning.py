@@ -45,7 +45,7 @@ def plot_pruning_curve(
 
     Args:
         model: As for `prune`.
-        variables: Likewise.
+        variables: Likewise; None if the model holds its weights.
         x: The inputs that `prune` takes its statistics from.
         test: Held-out inputs and targets.
         keep: The fractions of units to keep. The whole model is always drawn too.
@@ -53,6 +53,11 @@ def plot_pruning_curve(
         size: What the horizontal axis counts.
         score: A function of the outputs and the targets. By default accuracy, which needs whole-number labels.
         axes: Where to draw, if not in a new figure.
+
+    >>> x, params = np.random.default_rng(0).normal(size=(20, 3)), {"in": np.eye(3), "out": np.eye(3)}
+    >>> figure = jswarm.plot_pruning_curve(lambda w, x: x @ w["in"] @ w["out"], params, x, (x, x.argmax(1)), keep=[])
+    >>> figure.axes[0].lines[0].get_xydata().tolist()
+    [[18.0, 1.0]]
     """
     if size not in ("parameters", "multiply_adds", "bytes"):
         raise ValueError(f"size must be 'parameters', 'multiply_adds' or 'bytes', not {size!r}")
@@ -106,6 +111,11 @@ def plot_correlations(
     """The correlations between a layer's units on `x`, as the next layer reads them; by default the first layer's.
 
     Similar units are drawn side by side, so a block on the diagonal is a set that pruning can thin out.
+
+    >>> x, params = np.random.default_rng(0).normal(size=(20, 1)), {"in": np.ones((1, 2)), "out": np.ones((2, 1))}
+    >>> figure = jswarm.plot_correlations(lambda w, x: x @ w["in"] @ w["out"], params, x)
+    >>> figure.axes[0].images[0].get_array().round(3).tolist()
+    [[1.0, 1.0], [1.0, 1.0]]
     """
     subject = Subject.of(model, variables, x, eval_kwargs)
     structure = subject.structure
