@@ -5,6 +5,7 @@ import sys
 import types
 from pathlib import Path
 
+import cloudpickle
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +21,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     # Dataclasses, and so Flax modules, look their own module up.
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, module.__name__, module)
+    # Workers cannot import it, so its functions travel as those of a script do.
+    cloudpickle.register_pickle_by_value(module)
     text = page.read_text()
     for block in BLOCK.finditer(text):
         # Blank lines make a traceback point at the page's own line.
