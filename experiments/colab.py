@@ -40,6 +40,13 @@ def run(path, python, wheel, folder):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     client = nbclient.NotebookClient(notebook, km=kernel, record_timing=False, coalesce_streams=True)
     client.execute(cwd=folder, env=variables | {"JSWARM_SOURCE": str(wheel)}, cleanup_kc=True)
+    return without_progress_bars(notebook)
+
+
+def without_progress_bars(notebook):
+    notebook.metadata.pop("widgets", None)
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.outputs = [out for out in cell.outputs if out.output_type != "display_data" or "image/png" in out.data]
     return notebook
 
 
