@@ -5,7 +5,7 @@ import json
 import pandas as pd
 
 import jswarm
-from experiments.pruning.networks import NETWORKS, accuracy, fine_tuned, trained
+from experiments.pruning.networks import NETWORKS, RESULTS, accuracy, fine_tuned, trained
 from experiments.pruning.setting import BUDGETS, ROWS, RUNS, SEEDS, TUNED_AT, fashion
 from jswarm.plots.figures import new_figure
 from jswarm.pruning.criteria import CRITERIA
@@ -17,10 +17,11 @@ def by_criterion(name, seed):
     """784-300-100-10, with the same fraction taken from both layers."""
     (model, variables), x = trained(name, seed), fashion("train")[0][: ROWS["dense"]]
     yield {"criterion": "none", "compensate": False, "removed": 0.0, "accuracy": accuracy(model, variables)}
+    pruner = jswarm.Pruner(model, variables, x)
     for keep in KEEP:
         for criterion in CRITERIA if name == "dense" else ("default", "magnitude"):
             for compensate in (True, False):
-                small = jswarm.prune(model, variables, x, keep=keep, criterion=criterion, compensate=compensate)
+                small = pruner.prune(keep=keep, criterion=criterion, compensate=compensate)
                 row = {"criterion": criterion, "compensate": compensate, "removed": round(1 - keep, 2)}
                 yield row | {"accuracy": accuracy(small.model, small.variables)}
 
@@ -31,14 +32,15 @@ def by_budget(name, seed):
     theirs = json.loads((RUNS / f"torch-{name}-{seed}.json").read_text())
     dense = accuracy(model, variables)
     assert abs(dense - theirs["dense"]) < 3e-4, "the two libraries do not run the same network"
+    pruner = jswarm.Pruner(model, variables, x)
     for peer in theirs["rows"]:
         found = {"Torch-Pruning": peer["accuracy"]}
-        small = jswarm.prune(model, variables, x, multiply_adds=peer["multiply_adds"])
+        small = pruner.prune(multiply_adds=peer["multiply_adds"])
         found["jswarm"] = accuracy(small.model, small.variables)
-        plain = jswarm.prune(model, variables, x, widths=small.report.widths, criterion="magnitude")
+        plain = pruner.prune(widths=small.report.widths, criterion="magnitude")
         found["magnitude, refitted"] = accuracy(plain.model, plain.variables)
         if peer["budget"] == TUNED_AT:
-            jswarm.save(RUNS / f"small-{name}-{seed}.safetensors", small.model, small.variables)
+            jswarm.save(RESULTS / f"small-{name}-{seed}.safetensors", small.model, small.variables)
             found["Torch-Pruning, tuned"] = peer["tuned"]
             found["jswarm, tuned"] = accuracy(small.model, fine_tuned(small.model, small.variables, seed))
         for method, score in found.items():
@@ -46,7 +48,7 @@ def by_budget(name, seed):
 
 
 def stored(name, seed, rows):
-    if not (path := RUNS / f"{name}-{seed}.csv").exists():
+    if not (path := RESULTS / f"{name}-{seed}.csv").exists():
         pd.DataFrame(rows).assign(seed=seed).to_csv(path, index=False)
     return pd.read_csv(path)
 

@@ -8,7 +8,10 @@ from flax.traverse_util import unflatten_dict
 from safetensors.numpy import load_file
 
 import jswarm
+from experiments import cache
 from experiments.pruning.setting import BATCH, RUNS, TUNING_RATE, fashion
+
+RESULTS = cache.folder("pruning", "jswarm", "experiments/pruning")
 
 
 class Dense(nn.Module):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jswarm
-from experiments.pruning.setting import RUNS, fashion
+from experiments.pruning.setting import fashion
 
 
 def seconds(function, *args, repeats=1):
@@ -43,16 +43,13 @@ def wide():
 
 
 def inference():
-    """The networks of seed 0 at a tenth of their multiply-adds, and DistilGPT2 with half its feed-forward units."""
-    from experiments.pruning.gpt2 import DistilGPT2
-    from experiments.pruning.networks import NETWORKS, trained
+    """The networks of seed 0 at a tenth of their multiply-adds."""
+    from experiments.pruning.networks import NETWORKS, RESULTS, trained
 
     images = jax.device_put(fashion("t10k")[0][:1000])
     cases = {name: (*trained(name, 0), f"small-{name}-0", images, 15) for name in NETWORKS}
-    whole = jswarm.load(RUNS / "gpt2-whole.safetensors", DistilGPT2)
-    cases["DistilGPT2"] = whole.model, whole.variables, "gpt2-default", jax.device_put(np.arange(128)[None]), 4
     for name, (model, variables, stem, x, repeats) in cases.items():
-        small = jswarm.load(RUNS / f"{stem}.safetensors", model)
+        small = jswarm.load(RESULTS / f"{stem}.safetensors", model)
         for label, (each, weights) in {"whole": (model, variables), "pruned": small[:2]}.items():
             with tempfile.TemporaryDirectory() as folder:
                 jswarm.save(path := Path(folder) / "model", each, weights)

@@ -5,6 +5,7 @@ at, and where the many shapes of a deep model cost no compilation.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -44,8 +45,9 @@ def solved[T](function: Callable[..., T], *args: Any) -> T:
             return function(*args)
     if not on_cpu():
         return function(*args)
-    # BLAS threads spin while they wait, which makes small problems tens of times slower on a busy machine.
-    with _thread_pools().limit(limits=1 if max(map(np.size, leaves)) < _THREADED_ELEMENTS else None, user_api="blas"):
+    # BLAS threads spin while they wait, which is several times slower for a small problem or on few, busy cores.
+    threaded = max(map(np.size, leaves)) >= _THREADED_ELEMENTS and (os.cpu_count() or 1) > 2
+    with _thread_pools().limit(limits=None if threaded else 1, user_api="blas"):
         return function(*args)
 
 

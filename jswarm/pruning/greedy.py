@@ -33,7 +33,7 @@ class _Solution(Struct):
 
     def on(self, inputs: Array) -> "_Solution":
         kernel = self.kernel[inputs]
-        if kernel.shape[1] > 2 * len(kernel):
+        if self.block == 1 and kernel.shape[1] > 2 * len(kernel):
             kernel = namespace(kernel).linalg.qr(kernel.T, mode="r").T  # the costs depend on `W W^T` alone
         return self.replace(inverse=self.inverse.take(inputs, 0).take(inputs, 1), kernel=kernel)
 

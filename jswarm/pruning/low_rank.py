@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from jswarm.core.struct import Struct
 from jswarm.pruning.arrays import cho_solve, cholesky, plus_diagonal
 from jswarm.pruning.layers import Reader, Term
 from jswarm.pruning.regression import Regression
@@ -58,8 +59,7 @@ class RankTerm:
         return np.where(widths[self.index] < self.full, factored, self.whole.size(widths))
 
 
-@dataclasses.dataclass(frozen=True)
-class Halves:
+class Halves(Struct):
     first: np.ndarray  # (taps, channels, rank)
     second: np.ndarray  # (taps, rank, outputs)
 
@@ -71,7 +71,7 @@ class Halves:
         """From some `channels` to all of the layer's."""
         first = np.zeros((len(self.first), reader.inputs.size // reader.window, self.first.shape[-1]))
         first[:, slice(None) if channels is None else channels] = self.first
-        return Halves(first, self.second)
+        return Halves(first=first, second=self.second)
 
     def stored(self, reader: Reader, masks: Sequence[np.ndarray], dtype: Any) -> dict[str, np.ndarray]:
         """The two kernels without the units that are cut, each with its taps first and its outputs last."""
@@ -104,7 +104,7 @@ def spectrum(
         costs, vectors = np.maximum(costs[::-1], 0)[: min(weighted.shape)], vectors[:, ::-1][:, : min(weighted.shape)]
     first = scipy.linalg.solve_triangular(root, vectors, trans="T", lower=True)
     second = (vectors.T @ white).reshape(len(costs), across, -1).swapaxes(0, 1)
-    return Halves(first.reshape(down, -1, len(costs)), second), costs
+    return Halves(first=first.reshape(down, -1, len(costs)), second=second), costs
 
 
 def truncated(regression: Regression, kernel: np.ndarray, ridge: float, whole: Halves, rank: int) -> Halves:
@@ -119,10 +119,12 @@ def truncated(regression: Regression, kernel: np.ndarray, ridge: float, whole: H
 
         cross = reduced(_regularised(regression, ridge))
         root = cholesky(plus_diagonal(reduced(cross.T), 1e-4))
-        second = second + cho_solve(root, cross @ (kernel - Halves(first, second).product())).reshape(second.shape)
+        second = second + cho_solve(root, cross @ (kernel - Halves(first=first, second=second).product())).reshape(
+            second.shape
+        )
     # Halves of like size train and round best.
     sizes = np.sqrt((np.linalg.norm(second, axis=(0, 2)) + 1e-30) / np.linalg.norm(first, axis=(0, 1)))
-    return Halves(first * sizes, second / sizes[:, None])
+    return Halves(first=first * sizes, second=second / sizes[:, None])
 
 
 def factor(

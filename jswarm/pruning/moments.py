@@ -18,6 +18,7 @@ from jswarm.pruning.products import Geometry, take_rows
 
 # A layer is measured on this many rows at most, or on this many for each of its inputs if that is more.
 _ROWS, _ROWS_PER_INPUT = 32_768, 12
+_GRAM_BLOCK = 512
 
 
 class Moments(Struct):
@@ -38,7 +39,7 @@ class Moments(Struct):
         weights = jnp.ones(len(inputs), inputs.dtype) if weights is None else weights.astype(inputs.dtype)
         shares = (weights / jnp.maximum(weights.sum(), 1e-30))[:, None]
         mean, centred = _centre(inputs, shares)
-        moments = cls(count=weights.sum(), squares=jnp.sum(weights**2), mean=mean, covariance=outer(centred, centred))
+        moments = cls(count=weights.sum(), squares=jnp.sum(weights**2), mean=mean, covariance=gram(centred))
         if drift is None:
             return moments
         drift_mean, drift_centred = _centre(drift.astype(inputs.dtype), shares)
@@ -86,6 +87,16 @@ def _centre(rows: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
 def outer(left: jax.Array, right: jax.Array) -> jax.Array:
     """The sum over the rows of their outer products."""
     return jnp.einsum("...ri,...rj->...ij", left, right, precision="highest")
+
+
+def gram(rows: jax.Array) -> jax.Array:
+    """`outer(rows, rows)`. XLA does not see that it is symmetric, so a large one is made from its upper blocks."""
+    half = rows.shape[-1] // 2
+    if half < _GRAM_BLOCK:
+        return outer(rows, rows)
+    left, right = rows[..., :half], rows[..., half:]
+    corner = outer(left, right)
+    return jnp.block([[gram(left), corner], [corner.mT, gram(right)]])
 
 
 def thinned(weights: np.ndarray, count: int, generator: np.random.Generator) -> tuple[np.ndarray | None, np.ndarray]:

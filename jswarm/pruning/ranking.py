@@ -12,7 +12,7 @@ from jswarm.pruning.copies import Copies
 from jswarm.pruning.flow import Leaves
 from jswarm.pruning.greedy import remove_greedily
 from jswarm.pruning.layers import Reader
-from jswarm.pruning.low_rank import full_rank, second_taps, spectrum, truncated
+from jswarm.pruning.low_rank import Halves, full_rank, second_taps, spectrum, truncated
 from jswarm.pruning.regression import Regression
 from jswarm.pruning.walk import Cutter, Measured
 
@@ -93,7 +93,7 @@ class Ranker:
         whole, costs = solved(spectrum, *fit, reader, metric)
         inputs, outputs = reader.inputs.size / second_taps(reader), reader.outputs.size * second_taps(reader)
         curve, width = _curve(costs, int(inputs * outputs / (inputs + outputs) / 2))
-        kernel = solved(truncated, *fit, whole, width).product()
+        kernel = solved(Halves.product, solved(truncated, *fit, whole, width))
         trial = self._trial([reader], [(kernel - regression.kernel, regression.shift(kernel))])
         return Ranking(np.arange(full_rank(reader)), [Estimate(curve, width, trial)])
 
@@ -107,7 +107,7 @@ class Ranker:
             if pairing.second.reads:
                 place = [reader.kernel for reader, _ in parts].index(pairing.second.kernel)
                 turn, partner, _ = solved(_value_bases, regressions[place], pairing.second.entries)
-                regressions[place] = _in_basis(regressions[place], pairing.second, turn, partner)
+                regressions[place] = solved(_in_basis, regressions[place], pairing.second, turn, partner)
                 undo[place] = pairing.second, np.linalg.inv(partner)
             else:
                 turn, partner, estimate = self._of_scores(pairing)

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jswarm.pruning.arrays import Array, cholesky, namespace, plus_diagonal, widened
+from jswarm.pruning.arrays import Array, cholesky, namespace, plus_diagonal, solved, widened
 from jswarm.pruning.flow import Leaves
 from jswarm.pruning.layers import Reader
 from jswarm.pruning.moments import Sample, outer, thinned
 from jswarm.pruning.products import Geometry, take_rows
 
 MAX_OUTPUTS = 8192  # of a layer whose errors are weighed, which takes a square matrix
-_ROWS = 16_384  # behind such a matrix; it only weighs errors, and need not be precise
+_ROWS = 8192  # behind such a matrix; it only weighs errors, and need not be precise
 _FLOOR = 0.05  # of the mean weight, for a row on which the outputs hardly depend
 
 type Track = Callable[[Iterable[Any], str], Iterable[Any]]
@@ -93,7 +93,7 @@ class Sensitivity:
         sums = sums.astype(np.float64) if xp is np else sums
         if taps > 1 and not unfolded:
             sums = sums.reshape(1, taps, size, taps, size).trace(axis1=1, axis2=3) / taps
-        return xp.stack([_root(part / self.examples, self.examples * reader.positions) for part in sums])
+        return xp.stack([solved(_root, part / self.examples, self.examples * reader.positions) for part in sums])
 
 
 def _root(sums: Array, rows: int) -> Array:

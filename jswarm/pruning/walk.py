@@ -143,7 +143,7 @@ class Cutter:
             if reader.kernel in ranks:
                 metric = self.sensitivity.metric(reader, unfolded=True)
                 pair = solved(factor, regressions[0], *fits[0], reader, metric, ranks[reader.kernel])
-                halves[reader.kernel], fits = pair.spread(reader, channels), [(pair.product(), 0.0)]
+                halves[reader.kernel], fits = pair.spread(reader, channels), [(solved(Halves.product, pair), 0.0)]
             fits = [
                 (_spread(kernel, inputs, reader), solved(each.shift, kernel) * alive)
                 for (kernel, _), each, alive in zip(fits, regressions, outputs, strict=True)
