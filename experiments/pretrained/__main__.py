@@ -20,6 +20,12 @@ from experiments.pretrained import setting
 from experiments.pretrained.cases import case, continuation
 
 SOURCES = ["jswarm/pruning", *(f"experiments/pretrained/{name}.py" for name in ("setting", "networks", "cases"))]
+OPTIONS = {
+    "distilbert": ["default", "logits"],
+    "deit": ["default"],
+    "resnet": ["low_rank", "default"],
+    "smollm": ["default", "logits"],
+}
 PROMPT = "The three primary colours are"
 
 
@@ -64,7 +70,7 @@ def measured(task, model, variables):
 
 
 def pruner(task, **options):
-    return jswarm.Pruner(task.model, task.variables, task.x, logits=True, progress=False, **options)
+    return jswarm.Pruner(task.model, task.variables, task.x, progress=False, **options)
 
 
 def budget(task, share):
@@ -75,14 +81,14 @@ def budget(task, share):
     return {"parameters": 1 - (1 - share) * blocks / whole}
 
 
-def pruned(task, whole, share, low_rank, pruners):
+def pruned(task, whole, share, option, pruners):
     """A second budget reuses the first one's measurements, and its row says so."""
 
     def prune():
-        pruners[low_rank] = pruners.get(low_rank) or pruner(task, low_rank=low_rank)
-        return pruners[low_rank].prune(**budget(task, share))
+        pruners[option] = pruners.get(option) or pruner(task, **{} if option == "default" else {option: True})
+        return pruners[option].prune(**budget(task, share))
 
-    further, one_pass = low_rank in pruners, pass_seconds(task, task.model, task.variables)
+    further, one_pass = option in pruners, pass_seconds(task, task.model, task.variables)
     small, seconds = cpu_seconds(prune)
     print(small.report, f"{seconds:.0f} s, and {one_pass:.1f} s for a pass", sep="\n", flush=True)
     counts = {name: getattr(small.report, name) for name in ("multiply_adds", "parameters")}
@@ -100,11 +106,10 @@ def pruned(task, whole, share, low_rank, pruners):
 def run(name):
     task = case(name)
     whole = kept(name, lambda: measured(task, task.model, task.variables), SOURCES[1:])
-    runs = [(share, name == "resnet") for share in setting.BUDGETS[name]] + [(0.5, False)] * (name == "resnet")
-    pruners = {}
-    for share, low_rank in runs:
-        label = f"{name}-{share}" + "-low-rank" * low_rank
-        kept(label, functools.partial(pruned, task, whole, share, low_rank, pruners))
+    for option in OPTIONS[name]:
+        pruners = {}
+        for share in setting.BUDGETS[name]:
+            kept(f"{name}-{share}-{option}", functools.partial(pruned, task, whole, share, option, pruners))
 
 
 def depth():
