@@ -37,6 +37,12 @@ def run(function, *arguments):
     return result
 
 
+def best(function, argument):
+    """evosax also gets the compiler option for whole vector registers, which jswarm sets, if it is quicker so."""
+    tries = [run(function, argument), *([run(function, argument, True)] if "swarm_evosax" in function else [])]
+    return min(tries, key=lambda result: result["seconds"])
+
+
 def row(job, ours, peers, argument, floor=None):
     """jswarm beside the fastest of `peers`."""
     mine = run(ours, argument)
@@ -46,7 +52,7 @@ def row(job, ours, peers, argument, floor=None):
         cells["floor s"] = floor
     if usable:
         name = min(usable, key=lambda name: run(usable[name], argument)["seconds"])
-        peer = run(usable[name], argument)
+        peer = best(usable[name], argument)
         cells |= {"fastest peer": name, "its first s": peer["first"], "its compiled s": peer["seconds"]}
         cells |= {"its MB": round(peer["megabytes"]), "speed-up": peer["seconds"] / mine["seconds"]}
     return cells
@@ -74,7 +80,7 @@ def iris():
         "jswarm, SMPSO": "swarm_smpso",
     }
     for label, function in contenders.items():
-        result = run(function, name)
+        result = best(function, name)
         ratio = result["seconds"] / run("swarm_jswarm", name)["seconds"]
         rows.append({"library": label, "seconds": result["seconds"], "ratio": ratio, "median loss": result["loss"]})
     goal = min(row["median loss"] for row in rows[1:3])
@@ -89,7 +95,6 @@ def swarms():
     rows = []
     for name, shape in SWARMS.items():
         peers = {"evosax": "swarm_evosax", "evosax, looped": "swarm_evosax_looped"}
-        peers |= {"PySwarms": "swarm_pyswarms"} if shape.kind in ("mlp", "iris", "own") else {}
         sizes = f"{shape.seeds} x {shape.particles} x {shape.rows:,} x {shape.counts()[0]:,} x {shape.steps}"
         rows.append(row(f"{name}: {sizes}", "swarm_jswarm", peers, name, network_floor(shape)))
     gains = pd.Series([row["speed-up"] for row in rows], list(SWARMS))

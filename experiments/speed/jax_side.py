@@ -15,6 +15,7 @@ import optax
 
 import jswarm
 from experiments.speed.shapes import GRADIENTS, PARTICLES, READOUT, STEPS, SWARMS, C, W
+from jswarm.backend.compiling import FULL_VECTORS, ONE_THREAD
 
 KEY = jax.random.key(0)
 
@@ -122,18 +123,21 @@ def evosax_run(loss, start, particles, steps, together=True, spread=1.0):
     return run
 
 
-def swarm_evosax(name, looped=False):
+def swarm_evosax(name, full_vectors=False, looped=False):
     """Everything under vmap, or with the outer axis in a loop: seeds if there are many, else particles."""
     shape = SWARMS[name]
     model, (x, _), loss = problem(shape)
     run = evosax_run(loss, model.init(KEY, x[:1]), shape.particles, shape.steps, not looped or shape.seeds > 1)
-    every = jax.jit((lambda keys: jax.lax.map(run, keys)) if looped else jax.vmap(run))
+    every = jax.jit(
+        (lambda keys: jax.lax.map(run, keys)) if looped else jax.vmap(run),
+        compiler_options=dict(FULL_VECTORS * full_vectors),
+    )
     keys = jax.vmap(jax.random.key)(jnp.arange(shape.seeds))
     return lambda: np.median(every(keys))
 
 
-def swarm_evosax_looped(name):
-    return swarm_evosax(name, looped=True)
+def swarm_evosax_looped(name, full_vectors=False):
+    return swarm_evosax(name, full_vectors, looped=True)
 
 
 def swarm_pyswarms(name):
@@ -298,7 +302,6 @@ def prune_jswarm(width):
 
 def rates(_):
     """What one core does in a second: multiply-adds, sigmoids, random words, and bytes through memory."""
-    from jswarm.backend.compiling import ONE_THREAD
     from jswarm.backend.draws import uniform_pair
     from jswarm.backend.kernels import fast_sigmoid
     from jswarm.core.keys import fast_key

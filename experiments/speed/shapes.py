@@ -52,18 +52,23 @@ TUNED = {
     "wide": Shape(1, 16, 200, (700, 700, 10), 6),
     "CNN": Shape(1, 16, 128, (256, 10), 20, "cnn"),
     "float64": Shape(8, 50, 300, (9, 12, 2), 100, dtype="float64"),
-    "built-in MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150),
     "own Flax MLP": Shape(8, 24, 400, (7, 9, 5, 3), 150, "own"),
     "own colour CNN": Shape(2, 12, 96, (1728, 5), 6, "colour"),
-}
-# Nothing was tuned to these. Once code is tuned to one, move it up and add another.
-UNSEEN = {
     "hundred seeds": Shape(100, 12, 120, (3, 11, 2), 100),
     "middling": Shape(3, 64, 5000, (20, 24, 5), 6),
     "two layers": Shape(1, 200, 2500, (30, 40, 40, 6), 3),
     "many inputs": Shape(2, 24, 600, (150, 120, 10), 10),
     "own residual MLP": Shape(6, 30, 700, (14, 20, 20, 20, 4), 15, "residual"),
     "own CNN on signals": Shape(2, 20, 160, (256, 4), 8, "signals"),
+}
+# Nothing was tuned to these. Once code is tuned to one, move it up and add another.
+UNSEEN = {
+    "sixty seeds": Shape(60, 30, 260, (8, 14, 3), 40),
+    "long table": Shape(2, 20, 30_000, (18, 16, 2), 6),
+    "three layers": Shape(5, 48, 900, (24, 32, 16, 8, 5), 10),
+    "hundred inputs": Shape(1, 36, 1200, (100, 64, 10), 15),
+    "narrow residual MLP": Shape(10, 20, 350, (9, 12, 12, 3), 40, "residual"),
+    "seeds of a CNN": Shape(4, 10, 64, (256, 10), 25, "cnn"),
 }
 SWARMS = TUNED | UNSEEN
 GRADIENTS = {
