@@ -127,14 +127,17 @@ def save_state(path: str | os.PathLike[str], state: Any) -> None:
     """Writes an optimiser's state, or any pytree of arrays. An interrupted write leaves the old file whole.
 
     >>> jswarm.save_state("step.state", {"step": 7})
-    >>> print(jswarm.load_state("step.state", like={"step": 0})["step"])
-    7
     """
     _write(Path(path), state, {}, str)
 
 
 def load_state[T](path: str | os.PathLike[str], like: T) -> T:
-    """The state in a file. `like` gives its structure: call `optimizer.init` as you did the first time."""
+    """The state in a file. `like` gives its structure: call `optimizer.init` as you did the first time.
+
+    >>> jswarm.save_state("step.state", {"step": 7})
+    >>> print(jswarm.load_state("step.state", like={"step": 0})["step"])
+    7
+    """
     version, _, arrays = _open(Path(path))
     return _restored(Path(path), like, arrays, version, str)
 
