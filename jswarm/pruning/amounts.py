@@ -143,7 +143,7 @@ def asked_widths(
     widths = list(structure.widths)
     for own, wishes in tied:
         inner_first = sorted(own, key=lambda family: (len(structure.groups[family[0]].within), family), reverse=True)
-        widths = next(_solutions(inner_first, wishes, widths), None) or _refuse(structure, wishes)
+        widths = next(_solutions(inner_first, wishes, widths), []) or _refuse(structure, wishes)
     return widths
 
 

@@ -148,7 +148,7 @@ def _values(
     while (reader := value.sole_reader) is not None and len(reader.results) == 1 and _passes(reader, value, atom):
         value = reader.results[0]
         numbers = _moved(reader, value, numbers)
-    if reader not in readers or reader.name != "dot_general" or reader.batched(0):
+    if reader is None or reader not in readers or reader.name != "dot_general" or reader.batched(0):
         return
     product = products[readers[reader]]
     inputs = [value.axes[each] for each in reader.summed(1 - product.side)]

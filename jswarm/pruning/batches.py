@@ -102,7 +102,7 @@ def sample(batches: Iterable[Batch], numbers: float) -> list[Batch]:
             parts[:] = [(hashes, take(rows, firsts))]
         hashes = np.concatenate([parts[0][0] for parts in held.values()])
         sizes = np.concatenate([np.full(len(parts[0][0]), row_size(parts[0][1])) for parts in held.values()])
-        count = max(np.searchsorted(np.cumsum(sizes[hashes.argsort()]), numbers, "right"), _FEWEST_ROWS)
+        count = max(int(np.searchsorted(np.cumsum(sizes[hashes.argsort()]), numbers, "right")), _FEWEST_ROWS)
         last = np.sort(hashes)[count - 1] if count < len(hashes) else ceiling
         for parts in held.values():
             parts[0] = take(parts[0], slice(np.searchsorted(parts[0][0], last, "right")))

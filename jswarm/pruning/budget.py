@@ -100,7 +100,7 @@ class Allocation:
         for member in family.members:
             widths[member] = family.options
         sizes = sum((term.size(widths) for term in self._terms[number]), np.zeros(len(family.options)))
-        errors = sum(self._error(each, widths) for each in [family, *self._inner[number]])
+        errors = sum((self._error(each, widths) for each in self._inner[number]), self._error(family, widths))
         return sizes - sizes[now], errors - errors[now]
 
     def _error(self, family: Family, widths: Sequence[Any]) -> Any:

@@ -18,7 +18,8 @@ class Label:
     """An axis. A flatten makes a product of labels and a concatenation a sum; any other label is an atom."""
 
     def __init__(self, size: int, kind: Kind = "atom", parts: Sequence["Label"] = ()) -> None:
-        self.size, self.kind, self.parts = size if is_symbolic_dim(size) else int(size), kind, tuple(parts)
+        self.size: int = size if is_symbolic_dim(size) else int(size)  # type: ignore[assignment]
+        self.kind, self.parts = kind, tuple(parts)
         self._parent = self
 
     @property

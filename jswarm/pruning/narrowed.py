@@ -78,7 +78,8 @@ class Narrowing:
 
         def original(weights: list[Any], *inputs: Any) -> Any:
             arrays = dict(zip(arguments, [*weights, *inputs], strict=True))
-            variables, args, kwargs = tree.unflatten(arrays.get(place, leaf) for place, (_, leaf) in enumerate(given))
+            leaves = [arrays.get(place, leaf) for place, (_, leaf) in enumerate(given)]
+            variables, args, kwargs = jax.tree.unflatten(tree, leaves)
             return function(variables, *args, **kwargs)
 
         weights = [each.aval for each in arguments.values() if each.path is not None]
@@ -87,12 +88,13 @@ class Narrowing:
         outputs = flow.evaluate(functools.partial(narrow_step, call.widths), call.arrays())
         keys, result = jax.tree.flatten_with_path(flow.result)
         stored = {value for value, each in zip(flow.arguments, call.arguments, strict=True) if each.path in cuts}
-        return result.unflatten(
+        leaves = [
             NarrowCache(value=output, layouts=tuple(layout_of(a, call.widths) for a in value.axes), pruning=pruning)
             if call.is_cache(value) and value not in stored and "intermediates" not in path_name(key)
             else output
             for (key, _), value, output in zip(keys, flow.outputs, outputs, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(result, leaves)
 
 
 @dataclasses.dataclass(frozen=True)

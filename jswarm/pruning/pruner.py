@@ -271,7 +271,7 @@ class Pruner:
         subject, structure, leaves = self._subject, self._structure, self._subject.leaves
         widths = {group: targets[group] for group, whole in enumerate(structure.widths) if targets[group] < whole}
         ranks = {r.kernel: targets[index] for index, r in self._factored.items() if targets[index] < full_rank(r)}
-        masks, numbers, rankings = list(structure.all_kept(np)), {}, {}
+        masks, numbers, rankings = list(structure.all_kept(np)), dict[str, np.ndarray](), {}
         if (widths or ranks) and (how.compensate or how.criterion not in BLIND):
             plain = dataclasses.replace(how, sample=subject.fitted, track=subject.track)
             measured = plain if how.criterion == "pairs" else self._cutter

@@ -56,14 +56,14 @@ class Ranking:
 
     def renumbered(self, readers: Mapping[str, Reader], numbers: Leaves, leaves: Leaves) -> Leaves:
         """The original index of each layer's units once they are `prepared`, from the `numbers` before."""
-        numbers = dict(numbers)
-        for path in self.copies[0].holdings.keys() & readers.keys() if self.copies else ():
+        if self.copies is None:
+            return numbers
+        (copies, orders), numbers = self.copies, dict(numbers)
+        for path in copies.holdings.keys() & readers.keys():
             reader, shape = readers[path], leaves[path].shape
             own = numbers.get(path, np.arange(reader.outputs.size, dtype=np.int32))
-            spread = np.broadcast_to(own, (reader.inputs.size, len(own))).reshape(
-                [shape[axis] for axis in reader.order]
-            )
-            moved = self.copies[0].reordered({path: spread.transpose(np.argsort(reader.order))}, self.copies[1])  # type: ignore[index]
+            spread = np.broadcast_to(own, (reader.inputs.size, len(own))).reshape([shape[at] for at in reader.order])
+            moved = copies.reordered({path: spread.transpose(np.argsort(reader.order).tolist())}, orders)
             numbers[path] = reader.matrix(moved, np)[:, 0].ravel()
         return numbers
 
@@ -120,7 +120,7 @@ class Ranker:
             orders, entries = solved(_own_orders, regressions, entries, owners, self.copies[group].count)
             copies = self.copies[group], orders
         if pairings or copies:
-            costs = sum(solved(_costs_in_order, *pair) for pair in zip(regressions, entries, strict=True))
+            costs = np.sum([solved(_costs_in_order, *pair) for pair in zip(regressions, entries, strict=True)], 0)
         else:
             _, costs, going = solved(remove_greedily, regressions, entries, np.ones(size, bool), 1)
             order = going[::-1]

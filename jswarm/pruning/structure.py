@@ -137,7 +137,7 @@ def _makers(flow: Flow, products: Mapping[str, Product]) -> Iterator[tuple[str, 
     """Each matrix among the parameters, in order of use, with the axis of the units that it makes."""
     offsets = {product.offset.path for product in products.values() if product.offset}
     for value in dict.fromkeys(operand for step in flow.steps for operand in step.operands):
-        if value.path in products:
+        if value.path and value.path in products:
             yield value.path, _side(products[value.path], 1)
         elif value.path and value.path.startswith("params/") and len(value.axes) > 1 and value.path not in offsets:
             yield value.path, value.axes[-1]

@@ -147,7 +147,7 @@ def _checked(variables: Variables) -> Variables:
     for path, leaf in by_path(variables).items():
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | float | int):
             raise ValueError(f"variables must be arrays, and {path} is a {type(leaf).__name__}")
-        if jax.dtypes.issubdtype(jnp.result_type(leaf), np.floating) and np.isnan(leaf).any():
+        if jax.dtypes.issubdtype(jnp.result_type(leaf), np.floating) and np.isnan(np.asarray(leaf)).any():
             raise ValueError(f"{path} holds NaN, so the model cannot be pruned")
     return jax.device_put(
         jax.tree.map(lambda leaf: np.asarray(leaf) if getattr(leaf, "committed", False) else leaf, variables)

@@ -110,11 +110,11 @@ class Cutter:
         `masks` already says which units of the `chosen` groups stay. A layer in `mended` is refitted even if it
         loses no input, to make up for earlier cuts.
         """
-        kept, leaves, ranks, halves = list(masks), dict(original), ranks or {}, {}
+        kept, leaves, ranks, halves = list(masks), dict(original), ranks or {}, dict[str, Halves]()
         refits = self.compensate and self.criterion != "pairs"
         later = {group for group in widths if refits and self._needs_data(group) and self.chosen_on_the_way(group)}
         first = [group for group in widths if group not in later]
-        blind = [(group, {}) for group in first if not self._needs_data(group)]
+        blind: list[tuple[int, Measured]] = [(group, {}) for group in first if not self._needs_data(group)]
         for group, moments in chain(blind, self.survey(original, [g for g in first if self._needs_data(g)])):
             self._choose(group, widths[group], moments, leaves, kept, original)
         chosen = {*chosen, *first}

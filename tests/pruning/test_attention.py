@@ -106,6 +106,15 @@ def test_a_copied_head_goes_with_no_change_in_output(build):
     assert_close(outputs(small.model, small.variables, FRESH), outputs(model, variables, FRESH), 2e-3)
 
 
+def test_each_key_keeps_its_own_query_head():
+    model = Model(repeated)
+    variables = filled(model, X)
+    variables["params"]["out"]["kernel"].reshape(HEADS, 2, SIZE, 12)[[0, 1, 2], [0, 1, 0]] = 0
+    small = jswarm.prune(model, variables, X, widths={"query": 12, "key": 12})
+    assert small.report.kept["query"] == (*range(4, 12), *range(20, 24))
+    assert_close(outputs(small.model, small.variables, FRESH), outputs(model, variables, FRESH), 2e-3)
+
+
 def test_a_copied_head_goes_from_nnx_attention_which_then_decodes():
     module = nnx.MultiHeadAttention(HEADS, 12, decode=False, rngs=nnx.Rngs(0, params=jax.random.key(0, impl="rbg")))
     for layer in (module.query, module.key, module.value):

@@ -10,7 +10,7 @@ import jswarm
 from jswarm.pruning import greedy
 from jswarm.pruning.criteria import CRITERIA
 from jswarm.pruning.cut import cut, cut_pair
-from jswarm.pruning.moments import Activations, Moments, Sample
+from jswarm.pruning.moments import Activations, Moments, Sample, gram
 from jswarm.pruning.regression import Regression
 from jswarm.pruning.shrink import shrink
 from jswarm.pruning.structure import analyse
@@ -78,6 +78,20 @@ def test_a_refit_on_as_many_rows_as_inputs_does_not_overfit():
         return np.std(inputs[62:] @ (kernel - regression.kernel))
 
     assert error(regression.solve(regression.best_ridge())[0]) < 0.5 * error(regression.solve(1e-6)[0])
+
+
+def test_a_wide_layer_is_ranked_as_if_one_by_one():
+    sizes = np.random.default_rng(0).permutation(np.geomspace(1, 100, 600))
+    regression = regression_of(rows(5, 600).astype(float), np.diag(sizes))
+    regression = regression.replace(moments=regression.moments.replace(covariance=np.eye(600), count=1e6, squares=1e6))
+    alive, costs, order = greedy.remove_greedily([regression], [np.arange(600)[:, None]], np.ones(600, bool), 1)
+    assert order.tolist() == sizes.argsort().tolist()
+    np.testing.assert_allclose(costs, np.where(alive, 0, sizes**2), rtol=1e-4)
+
+
+def test_a_large_covariance_is_made_from_blocks():
+    inputs = rows(7, 1025)
+    assert_close(jax.jit(gram)(inputs), inputs.T @ inputs)
 
 
 def test_a_wide_layer_loses_its_copies_and_keeps_one_of_each():
