@@ -18,9 +18,15 @@ from jswarm.swarm.state import State
 from jswarm.swarm.variables import with_options
 
 
-@jax.jit
 def stacked(space: Space, *points: Points) -> Any:
     """The user's pytree, with a row in each leaf for each point."""
+    if len(points) == 1 and space.is_vector:
+        return points[0]
+    return _stacked(space, *points)
+
+
+@jax.jit
+def _stacked(space: Space, *points: Points) -> Any:
     return jax.vmap(space.unflatten)(jnp.concatenate(points))
 
 
@@ -37,7 +43,7 @@ def taken_in(state: State, losses: Any, violations: Any, wanted: np.ndarray | No
     asked, dtype = total if wanted is None else int(wanted.sum()), state.loss.dtype
 
     def for_all_points(values: Any, most_axes: int) -> Any:
-        values = (jnp if is_traced(values) else np).asarray(values)
+        values = (jnp if isinstance(values, jax.Array) or is_traced(values) else np).asarray(values)
         if not 0 < values.ndim <= most_axes or len(values) not in (total, asked):
             raise ValueError(f"ask gave {asked} points, so tell needs {asked} numbers, not shape {values.shape}")
         return values if wanted is None or len(values) == total else values[np.maximum(np.cumsum(wanted) - 1, 0)]

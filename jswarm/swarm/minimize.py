@@ -129,9 +129,9 @@ def minimize(
         callback: Called now and then with the steps taken and the latest record. Returning True stops the run.
         checkpoint: A `Checkpoint` to save to, and to resume from.
 
-    >>> result = jswarm.minimize(lambda x: jnp.sum((x - 1) ** 2), jnp.zeros(3), key, evaluations=200)
-    >>> print(result.params.round(2), result.stage)
-    [1. 1. 1.] descent
+    >>> result = jswarm.minimize(lambda x: (x - 2) ** 2, 0.0, key, optimizer=jswarm.pso(10), steps=100)
+    >>> round(float(result.params), 2), int(result.evaluations)
+    (2.0, 1000)
     """
     check_start(coded(params), None, None)
     require_number("tolerance", tolerance, least=0, optional=True)

@@ -151,9 +151,8 @@ class Relay(Optimizer):
         def one_round(state: State) -> State:
             points, count = self._offer(state)
             if with_slopes is None:
-                return self._taken(
-                    state, points, count, score_first(score, points, count, self.chunk, self.devices), None
-                )
+                scores = score_first(score, points, count, self.chunk, self.devices)
+                return self._taken(state, points, count, scores, None)
             exact = self._wants_slopes(state)
             scores = score_first(score, points, jnp.where(exact, 0, count), self.chunk, self.devices)
             nothing = scores[0], jnp.zeros((1 + _constraints(state), len(state.best)), state.best.dtype)
@@ -220,15 +219,13 @@ class Relay(Optimizer):
         return jnp.where(state.memory.phase == OPENING, 1, sizes[self._stage(state)])
 
     def _round_size(self, state: State) -> Scalar:
-        return jnp.minimum(
-            jnp.minimum(self._batch_size(state) - state.memory.cursor, self.cost(state)), self._width(state)
-        )
+        unscored = self._batch_size(state) - state.memory.cursor
+        return jnp.minimum(jnp.minimum(unscored, self.cost(state)), self._width(state))
 
     def _wants_slopes(self, state: State) -> Scalar:
         flags = [stage.wants_slopes(own) for stage, own in self._each(state)]
-        return (state.memory.phase == RUNNING) & jnp.array([False if flag is None else flag for flag in flags])[
-            self._stage(state)
-        ]
+        wants = jnp.array([False if flag is None else flag for flag in flags])
+        return (state.memory.phase == RUNNING) & wants[self._stage(state)]
 
     def _offer(self, state: State) -> tuple[Points, Scalar]:
         """The points of the next round, and how many of them are wanted. The rest repeat the first."""
@@ -328,14 +325,12 @@ class Relay(Optimizer):
         for index, line in enumerate(self.plan):
             if line.earned:
                 kin = jnp.array([(other.stage, other.start) == (line.stage, line.start) for other in self.plan])
-                turn = jnp.where(
-                    (turn == index) & ~(kin[race.credit] | same),
-                    index + 1 if index + 1 < len(self.plan) else self.again,
-                    turn,
-                )
+                onward = index + 1 if index + 1 < len(self.plan) else self.again
+                turn = jnp.where((turn == index) & ~(kin[race.credit] | same), onward, turn)
         idle = jnp.where(spent > 0, 0, race.idle + 1)
         afresh, best = starts(turn, "random") | (idle >= len(self.plan)), starts(turn, "best")
         until = state.evaluations + _part_of(_left(state), self._planned(turn, lambda line: line.share))
+        explores = self._planned(turn, lambda line: self.stages[line.stage].explores)
         return race.replace(
             left_at=race.left_at.at[self._stage(state)].set(race.point),
             turn=turn,
@@ -343,11 +338,7 @@ class Relay(Optimizer):
             point=jnp.where(afresh, elsewhere, jnp.where(best, state.best, race.point)),
             score=race.score.unscored().where(afresh, state.best_score.where(best, race.score)),
             since=state.evaluations,
-            source=jnp.where(
-                afresh | self._planned(turn, lambda line: self.stages[line.stage].explores),
-                turn,
-                jnp.where(best, race.credit, race.source),
-            ),
+            source=jnp.where(afresh | explores, turn, jnp.where(best, race.credit, race.source)),
             until=jnp.where(same, race.until, until),
             idle=idle,
         )

@@ -83,6 +83,11 @@ class Space(Struct):
         return all(leaf.dtype == self.dtype for leaf in self.searched)
 
     @property
+    def is_vector(self) -> bool:
+        """Whether the user's pytree is the flat vector itself."""
+        return self.structure.num_nodes == 1 and self.variables is None and self.leaves[0].ndim == 1 and self.is_real
+
+    @property
     def far(self) -> float:
         return float(np.finfo(self.dtype).max) ** 0.45
 

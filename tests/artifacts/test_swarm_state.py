@@ -31,3 +31,13 @@ def test_every_optimizer_goes_on_from_a_version_1_state(name):
         losses = ((np.asarray(optimizer.ask(state)) - np.float32([1, 2])) ** 2).sum(axis=1)
         state, _ = optimizer.tell(key, state, losses)
     assert state.loss < arrays[".best_score.loss"] / 2
+
+
+def test_a_relay_s_version_2_state_opens():
+    optimizer = jswarm.default_optimizer(np.zeros(2, np.float32), evaluations=777)
+    like = jax.eval_shape(lambda: optimizer.init(KEY, np.zeros(2, np.float32), evaluations=777))
+    like = jax.tree.map(lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype), like)
+    state = jswarm.load_state(FORMATS / "optimizers-2" / "relay.state", like)
+    assert (state.step, state.memory.budget, state.memory.stages[0].sigma) == (1, 777, np.float32(0.3))
+    np.testing.assert_allclose(state.memory.stages[2].point, [1, 2], atol=1e-3)
+    np.testing.assert_allclose(state.params, [1, 2], atol=1e-3)

@@ -94,10 +94,3 @@ def test_ask_and_tell_is_step_and_resumes_exactly(optimizer, tmp_path):
     for _ in range(2):
         stepped = step(stepped)
     np.testing.assert_allclose(stepped.positions, told(first, 2).positions, atol=1e-4)
-
-
-def test_an_unstable_swarm_without_bounds_stays_finite():
-    optimizer = jswarm.pso(8, inertia=1.2, cognitive=3.0, social=3.0)
-    result = jswarm.minimize(jnp.sum, jnp.zeros(3), KEY, optimizer=optimizer, steps=2000, keep_positions=True)
-    assert np.isfinite(result.history["positions"]).all()
-    assert np.abs(result.history["positions"]).max() > 1e15

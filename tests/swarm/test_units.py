@@ -17,8 +17,7 @@ from jswarm.swarm.scores import Scores, split_losses
 KEY, PSO = jax.random.key(0), jswarm.pso(10)
 OPTIMIZERS = {
     "default": None,
-    "default swarm": jswarm.default_swarm(),
-    "smpso": jswarm.smpso(),
+    "default swarm": jswarm.default_swarm(mutations=jswarm.Mutations(), max_velocity="auto"),
     "cma-es": jswarm.from_evosax(CMA_ES, 12),
 }
 OPTIMUM = np.float32([0.3, 0.7, 0.4, 0.6, 0.2, 0.8])
