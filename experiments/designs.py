@@ -45,7 +45,7 @@ CURRENT = Current()
 
 def run_traced(function, ranges, budget):
     """The loss for each seed, or infinity if it is not feasible."""
-    constrained = bool(function(np.mean(ranges, axis=1))[1])
+    constrained = len(function(np.mean(ranges, axis=1))[1])
 
     @jax.jit
     def run(key, space):
@@ -53,7 +53,7 @@ def run_traced(function, ranges, budget):
             lambda x: function(jnp.array(x, float))[0],
             space,
             key,
-            optimizer=jswarm.default_optimizer(space, evaluations=budget, gradients=False),
+            optimizer=jswarm.default_optimizer(space, evaluations=budget, constrained=constrained, gradients=False),
             evaluations=budget,
             constraints=(lambda x: function(jnp.array(x, float))[1]) if constrained else None,
         )

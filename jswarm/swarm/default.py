@@ -65,6 +65,14 @@ def default_optimizer(
         Descent(gradients=gradients, trials=workers),
     ]
     opening, cycle = (_axes_first if by_axes else _descent_first)(budget, budget / space.dimensions)
+    if constrained and space.whole is not None:
+        # Along a constraint, a step in the integers only pays once the reals have followed it.
+        cycle = [
+            Turn(POPULATION, 0.4),
+            *cycle[1:],
+            Turn(DESCENT, min(0.7, 250 * space.dimensions / budget), "beside"),
+            _FINISH,
+        ]
     # Each step of a descent solves for all the constraints at once.
     if not len(space.reals) or constrained > 500:
         stages.pop(DESCENT)

@@ -40,14 +40,14 @@ class Turn:
     Attributes:
         stage: The index of the stage.
         share: The most of the remaining budget that it may spend.
-        start: Where: at the point that the "last" turn handed on, at the "best" of the run, or at one "random" point
-            after another until the share is spent.
+        start: Where: at the point that the "last" turn handed on, or at the "best" of the run. Or, until the share is
+            spent, at one point after another that is "random", or "beside" the best by a step in some integers.
         earned: Whether it is taken only while the run's best stems from a turn of this stage and start.
     """
 
     stage: int
     share: float
-    start: Literal["last", "best", "random"] = "last"
+    start: Literal["last", "best", "random", "beside"] = "last"
     earned: bool = False
 
 
@@ -298,7 +298,7 @@ class Relay(Optimizer):
         elsewhere = clamp(
             drawn + jnp.where(space.closed, 0, state.best - space.start)[None], space.lower[None], space.upper[None]
         )
-        ended = self._next_turn(state, elsewhere[0])
+        ended = self._next_turn(point_key, state, elsewhere[0])
         race = jax.tree.map(
             lambda new, old: old if new is old else jnp.where(race.phase == RUNNING, new, old), ended, race
         )
@@ -313,14 +313,15 @@ class Relay(Optimizer):
             phase=jnp.where(race.phase == BEGINNING, RUNNING, race.phase),
         )
 
-    def _next_turn(self, state: State, elsewhere: Point) -> Race:
+    def _next_turn(self, key: jax.Array, state: State, elsewhere: Point) -> Race:
         race, spent = state.memory, state.evaluations - state.memory.since
 
         def starts(turn: Scalar, place: str) -> Scalar:
             return self._planned(turn, lambda line: line.start == place)
 
         # A start that led nowhere at once lay on a plateau, as the next would.
-        same = starts(race.turn, "random") & (spent > 4 * len(state.space.reals)) & (state.evaluations < race.until)
+        more = starts(race.turn, "beside") | (starts(race.turn, "random") & (spent > 4 * len(state.space.reals)))
+        same = more & (state.evaluations < race.until)
         turn = jnp.where(same, race.turn, jnp.where(race.turn + 1 < len(self.plan), race.turn + 1, self.again))
         for index, line in enumerate(self.plan):
             if line.earned:
@@ -328,7 +329,9 @@ class Relay(Optimizer):
                 onward = index + 1 if index + 1 < len(self.plan) else self.again
                 turn = jnp.where((turn == index) & ~(kin[race.credit] | same), onward, turn)
         idle = jnp.where(spent > 0, 0, race.idle + 1)
-        afresh, best = starts(turn, "random") | (idle >= len(self.plan)), starts(turn, "best")
+        afresh, best = starts(turn, "random") | starts(turn, "beside") | (idle >= len(self.plan)), starts(turn, "best")
+        if any(line.start == "beside" for line in self.plan):
+            elsewhere = jnp.where(starts(turn, "beside"), _beside(jax.random.fold_in(key, 2), state), elsewhere)
         until = state.evaluations + _part_of(_left(state), self._planned(turn, lambda line: line.share))
         explores = self._planned(turn, lambda line: self.stages[line.stage].explores)
         return race.replace(
@@ -346,6 +349,16 @@ class Relay(Optimizer):
 
 def _with(state: State, **changes: Any) -> State:
     return state.replace(memory=state.memory.replace(**changes))
+
+
+def _beside(key: jax.Array, state: State) -> Point:
+    """The best point with one integer moved by 1, and about one more."""
+    space, whole = state.space, state.space.whole
+    assert whole is not None
+    draws, sides = apart(jax.random.uniform(key, (2, len(whole)), space.dtype))
+    draws = jnp.where(whole, draws, 1)
+    moves = whole & ((draws == draws.min()) | (draws < 1.5 / whole.sum()))
+    return jnp.clip(state.best + jnp.where(sides < 0.5, 1, -1) * moves, space.lower, space.upper)
 
 
 def _left(state: State) -> Scalar:

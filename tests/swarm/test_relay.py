@@ -111,6 +111,36 @@ def test_a_descent_keeps_two_workers_busy_with_float64_losses():
     assert sizes[:3] == [1, 6, 2]
 
 
+def test_integers_that_a_constraint_ties_to_the_reals():
+    def limits(point):
+        return [
+            0.0193 * point["radius"] - point["shell"] / 16,
+            0.00954 * point["radius"] - point["head"] / 16,
+            1 - volume(point) / 1_296_000,
+        ]
+
+    def volume(point):
+        return jnp.pi * point["radius"] ** 2 * (point["length"] + 4 / 3 * point["radius"])
+
+    def cost(point):
+        shell, head, radius, length = point["shell"] / 16, point["head"] / 16, point["radius"], point["length"]
+        return (
+            0.6224 * shell * radius * length + 1.7781 * head * radius**2 + shell**2 * (3.1661 * length + 19.84 * radius)
+        )
+
+    vessel = {"shell": integer(1, 99), "head": integer(1, 99), "radius": real(10, 200), "length": real(10, 200)}
+    run = jax.vmap(lambda key: jswarm.minimize(cost, vessel, key, constraints=limits, evaluations=2000))
+    results = run(jax.random.split(KEY, 9))
+    assert (results.violation == 0).all()
+    # The published optimum of the pressure vessel.
+    assert np.median(results.loss) == pytest.approx(6059.714, abs=0.1)
+
+
+def test_the_default_traces_in_a_hundred_thousand_dimensions():
+    result = jax.eval_shape(lambda start: jswarm.minimize(jnp.linalg.norm, start, KEY), jnp.ones(100_000))
+    assert result.params.shape == (100_000,)
+
+
 def test_the_multipliers_are_those_of_non_negative_least_squares():
     solve = jax.jit(multiplier_change)
     for seed in range(20):

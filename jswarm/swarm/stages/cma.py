@@ -41,7 +41,7 @@ class Rates(Struct):
 
     @classmethod
     def of(cls, size: Scalar, most: int, space: Space) -> "Rates":
-        count, ranks = space.dimensions, jnp.arange(most)
+        count, ranks = float(space.dimensions), jnp.arange(most)
         raw = jnp.where(ranks < size, _raw_weights(ranks, size, space.dtype), 0)
         up, down = jnp.maximum(raw, 0), jnp.maximum(-raw, 0)
         effective, against = up.sum() ** 2 / jnp.sum(up**2), down.sum() ** 2 / jnp.sum(down**2)
@@ -216,7 +216,7 @@ class CMA(RelayStage):
         return cloud.replace(wanted=wanted, best=best, median=median.where(progress, cloud.median), idle=idle)
 
 
-def _usual_size(dimensions: int) -> int:
+def _usual_size(dimensions: float) -> int:
     return 4 + int(3 * math.log(dimensions))
 
 
