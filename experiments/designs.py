@@ -112,9 +112,9 @@ def large():
         return jnp.sum(jnp.logspace(0, 3, len(x)) * (x - 1) ** 2)
 
     with jax.enable_x64(False):
-        for loss, dimensions in ((rosenbrock, 1000), (valley, 100_000)):
+        for loss, dimensions, budget in ((rosenbrock, 1000, {}), (valley, 100_000, {"evaluations": 1000})):
             began = time.process_time()
-            result = jswarm.minimize(loss, jnp.zeros(dimensions), jax.random.key(0), target=1e-4)
+            result = jswarm.minimize(loss, jnp.zeros(dimensions), jax.random.key(0), target=1e-4, **budget)
             print(
                 f"{loss.__name__}, {dimensions}: {result.loss:.2g} by {result.stage} after {result.evaluations} "
                 f"evaluations, {result.gradients} with gradients; {time.process_time() - began:.0f} CPU s"
