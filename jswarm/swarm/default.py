@@ -53,7 +53,7 @@ def default_optimizer(
         require_count(name, 1 if count is None else count)
     if population is not None and (isinstance(population, Relay) or not isinstance(population, Optimizer)):
         raise ValueError(f"population must be a swarm such as jswarm.default_swarm(), not {type(population).__name__}")
-    shared = {name: getattr(population, name, None) for name in SHARED}
+    shared: dict[str, Any] = {name: getattr(population, name, None) for name in SHARED}
     space = jax.eval_shape(lambda: Space.of(params, None, frozen))
     particles = -(-40 // workers) * workers
     budget = min(particles * (steps or evaluations or STEPS), evaluations or math.inf)

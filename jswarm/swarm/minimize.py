@@ -18,9 +18,7 @@ from jswarm.core.tracing import Traced
 from jswarm.core.trees import frozen_flags, is_traced
 from jswarm.swarm.bounds import as_bounds, check_start
 from jswarm.swarm.default import default_optimizer
-from jswarm.swarm.ledger import PlainLoss
 from jswarm.swarm.optimizer import Optimizer
-from jswarm.swarm.plain_minimize import minimize_plain
 from jswarm.swarm.problem import Constraints, constraint_values, default_tolerances, stopping_for, traced_at
 from jswarm.swarm.pso import default_swarm
 from jswarm.swarm.relay import Relay
@@ -136,6 +134,10 @@ def minimize(
     check_start(coded(params), None, None)
     require_number("tolerance", tolerance, least=0, optional=True)
     if workers is not None:
+        # These load joblib, which a traced loss does not need.
+        from jswarm.swarm.ledger import PlainLoss
+        from jswarm.swarm.plain_minimize import minimize_plain
+
         plain = PlainLoss(loss, constraints, equalities, tolerance)
         given: dict[str, Any] = {"optimizer": optimizer, "bounds": bounds, "frozen": frozen, "noisy": noisy}
         given |= {"steps": steps, "evaluations": evaluations, "target": target, "patience": patience}
@@ -143,13 +145,14 @@ def minimize(
         return minimize_plain(plain, params, key, workers=workers, timeout=timeout, progress=progress, **given)
     if timeout is not None or progress:
         raise ValueError("timeout and progress are for a loss in plain Python: pass workers too")
+    allowed: Any = tolerance
     if equalities is not None and tolerance is None:
         walls = getattr(optimizer, "bounds", None) if bounds is None else as_bounds(bounds)
-        tolerance = default_tolerances(equalities, params, walls, frozen)
+        allowed = default_tolerances(equalities, params, walls, frozen)
 
     def score(params: Any, *noise: jax.Array) -> Scores:
         value = as_scores(loss(params, *noise), jnp.result_type(float)).loss
-        return Scores.of(value, constraint_values(constraints, equalities, tolerance, params))
+        return Scores.of(value, constraint_values(constraints, equalities, allowed, params))
 
     scored = traced_at(score, params, *([jax.eval_shape(fast_key, key)] if noisy else []))
     if optimizer is None and checkpoint is not None and checkpoint.held_optimizer() == "pso":

@@ -60,8 +60,8 @@ def _hybrid(learning_rate: Any = 0.01, updates: int = 10, **settings: Any) -> An
     return hybrid(hybrid().swarm.replace(**settings), _adam(learning_rate), updates)
 
 
-def _readout(dropout: Any = 0.003, **settings: Any) -> AnyTrainer:
-    return readout(pso(**{"particles": 10} | settings), dropout=dropout)
+def _readout(particles: int = 10, dropout: Any = 0.003, **settings: Any) -> AnyTrainer:
+    return readout(pso(particles, **settings), dropout=dropout)
 
 
 TRAINERS = {
