@@ -12,8 +12,8 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
-    if "load_images" in path.read_text() and "JSWARM_DATA" not in os.environ:
-        pytest.skip("it needs MNIST, and JSWARM_DATA is unset")
+    if any(name in path.read_text() for name in ("load_images", "hf_hub_download")) and "JSWARM_DATA" not in os.environ:
+        pytest.skip("it needs outside data or weights, and JSWARM_DATA is unset")
     monkeypatch.setenv("JSWARM_SMALL", "1")
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)
