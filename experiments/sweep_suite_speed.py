@@ -3,7 +3,7 @@
     uv run --group benchmark python -m experiments.sweep_suite_speed [--evaluations N]
 
 Both run global-best PSO with 40 particles and constriction coefficients, and end a run at an error of 1e-8. Each side
-has a new process and no compilation cache. PySwarms has one core, so compare CPU seconds.
+has a new process and no compilation cache. PySwarms has one core.
 """
 
 import argparse
