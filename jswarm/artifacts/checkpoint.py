@@ -14,7 +14,14 @@ import safetensors.numpy
 
 from jswarm.artifacts import swarm_state
 from jswarm.artifacts.evaluation_log import EvaluationLog, is_log
-from jswarm.artifacts.run_identity import comparable, describe, describe_parts, from_version_1
+from jswarm.artifacts.run_identity import (
+    another_run,
+    comparable,
+    describe,
+    describe_parts,
+    first_difference,
+    from_version_1,
+)
 from jswarm.core import history
 from jswarm.core.driver import Job, Run
 from jswarm.core.files import write_whole
@@ -94,14 +101,13 @@ class Checkpoint:
             return fresh
         version, theirs, arrays = _open(self.path)
         if version == 1:
-            theirs, arrays = comparable(theirs, job), _run_from_version_1(arrays, fresh, job.stopping.steps)
-        # Only what both sides describe is compared, so a setting that a later release adds does not lock old files out.
-        differing = [name for name, text in self._identity.items() if theirs.get(name, text) != text]
-        if differing or not theirs:
-            raise _another_run(self.path, f"its {(differing or ['kind'])[0].split('@')[0]} differs")
+            theirs = comparable(theirs, self._identity, job)
+            arrays = _run_from_version_1(arrays, fresh, job.stopping.steps)
+        if part := first_difference(theirs, self._identity) if theirs else "kind":
+            raise another_run(self.path, f"its {part} differs")
         run = _restored(self.path, fresh, arrays, version, _version_1_name if version == 1 else _name)
         if version == 1 and not _has_same_walls(run, fresh):
-            raise _another_run(self.path, "its bounds differ")
+            raise another_run(self.path, "its bounds differ")
         if run.taken and (job.calls_back or not self._identity.keys() <= theirs.keys()):
             self._score_again(job, run)
         return run
@@ -117,7 +123,7 @@ class Checkpoint:
             return
         # A loss that never gives the same number twice cannot be checked in this way.
         if np.array_equal(_rescored(job, run)[1], now, equal_nan=True):
-            raise _another_run(self.path, f"its loss differs: what it scored as {stored:.6g} now scores {now:.6g}")
+            raise another_run(self.path, f"its loss differs: what it scored as {stored:.6g} now scores {now:.6g}")
 
 
 _rescored = jax.jit(lambda job, run: job.rescored(run))
@@ -191,7 +197,7 @@ def _write(path: Path, tree: Any, identity: Mapping[str, str], name: Callable[[s
 
 def _open(path: Path, arrays: bool = True) -> tuple[int, dict[str, str], dict[str, Any]]:
     if is_log(path):
-        raise _another_run(path, "it was made with workers")
+        raise another_run(path, "it was made with workers")
     with FORMAT.reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
         header = FORMAT.read(file.metadata(), path)
         identity = json.loads(header["identity"])
@@ -217,11 +223,7 @@ def _restored[T](path: Path, like: T, arrays: dict[str, Any], version: int, name
     try:
         restored = structure.unflatten([take(prefix, part) for prefix, part in wanted.items()])
     except ValueError as error:
-        raise _another_run(path, str(error)) from None
+        raise another_run(path, str(error)) from None
     if left:
-        raise _another_run(path, f"its {min(left).lstrip('.')} differs")
+        raise another_run(path, f"its {min(left).lstrip('.')} differs")
     return restored
-
-
-def _another_run(path: Path, why: str) -> ValueError:
-    return ValueError(f"{path} holds a different run ({why}): name another file, or delete this one")

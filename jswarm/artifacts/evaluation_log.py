@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jswarm.artifacts.run_identity import another_run, first_difference
 from jswarm.core.files import write_whole
 from jswarm.core.formats import Format
 from jswarm.swarm.ledger import Evaluation
@@ -44,12 +45,12 @@ class EvaluationLog:
         with FORMAT.reading(self._path, ValueError):
             rows = [json.loads(line) for line in lines]
             stored = {row["name"]: Evaluation(*(row[field] for field in Evaluation._fields)) for row in rows}
-            differing = [name for name, text in identity.items() if header["identity"].get(name, text) != text]
+            differing = first_difference(header["identity"], identity)
             self.plan = dict(header["plan"])
         if all(evaluation.error for evaluation in stored.values()):
             return
         if differing:
-            raise self.refuse(f"its {differing[0].split('@')[0]} differs")
+            raise self.refuse(f"its {differing} differs")
         self.stored = stored
         os.truncate(self._path, len(content) - len(cut_off))
 
@@ -61,4 +62,4 @@ class EvaluationLog:
             os.fsync(file.fileno())
 
     def refuse(self, why: str) -> ValueError:
-        return ValueError(f"{self._path} holds a different run ({why}): name another file, or delete this one")
+        return another_run(self._path, why)

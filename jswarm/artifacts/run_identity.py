@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -49,6 +50,15 @@ def describe_parts(parts: Mapping[str, Any], narrow: bool = True) -> dict[str, s
     return each("", parts)
 
 
+def first_difference(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
+    """Only what both sides describe is compared, so a setting that a later release adds does not lock old files out."""
+    return next((name.split("@")[0] for name, text in ours.items() if theirs.get(name, text) != text), None)
+
+
+def another_run(path: Path, why: str) -> ValueError:
+    return ValueError(f"{path} holds a different run ({why}): name another file, or delete this one")
+
+
 def _code(name: str, value: Any) -> dict[str, str]:
     # Traces and bytecode can only be compared under the versions that made them.
     return {f"{name}@{version('jswarm')}/{jax.__version__}/{sys.implementation.cache_tag}": digest(value)}
@@ -73,9 +83,9 @@ def from_version_1(identity: Mapping[str, str]) -> dict[str, str]:
     return renamed
 
 
-def comparable(theirs: Mapping[str, str], job: Job[Any]) -> dict[str, str]:
+def comparable(theirs: Mapping[str, str], ours: Mapping[str, str], job: Job[Any]) -> dict[str, str]:
     """What a version 1 identity can be held to. Its digests of code missed changes, and some numbers were wide."""
-    ours, wide = describe(job), describe(job, narrow=False)
+    wide = describe(job, narrow=False)
     unknown = {name for name, text in ours.items() if text == _CODE or name.endswith("bounds")}
     # It did not count an NNX module's own weights as a warm start.
     unknown |= {name for name in ("variables", "validate_every") if _values([]) in (theirs.get(name), ours.get(name))}
